@@ -1,0 +1,4 @@
+from kgen.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="kgen")

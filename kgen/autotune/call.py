@@ -1,0 +1,93 @@
+"""One call of a Triton kernel, on its way through the layers."""
+
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import numpy
+
+from kgen.autotune import compat
+from kgen.autotune.compat import Grid, Launcher
+
+Arguments = dict[str, Any]
+Hook = Callable[[Arguments], None]
+
+# The interpreter keeps the running program in globals.
+_interpreter_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Any
+    """The `@triton.jit` function."""
+    grid: Any
+    given: Arguments
+    """By the caller."""
+    defaults: Arguments
+    supplied: Arguments = field(default_factory=dict)
+    """By the layers so far."""
+    hooks: tuple[Hook, ...] = ()
+
+    @classmethod
+    def bind(cls, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: Arguments) -> "Call":
+        names = kernel.arg_names
+        if len(args) > len(names):
+            raise TypeError(f"{kernel.__name__} takes {len(names)} arguments, and was given {len(args)}")
+        given = dict(zip(names, args, strict=False))
+        if twice := given.keys() & kwargs.keys():
+            raise TypeError(f"{kernel.__name__} was given {', '.join(sorted(twice))} twice")
+        return cls(kernel, grid, given | kwargs, _signature_defaults(kernel.fn))
+
+    @property
+    def arguments(self) -> Arguments:
+        """Parameters and compile options such as `num_warps`, by name."""
+        return self.defaults | self.given | self.supplied
+
+    def compile(self) -> Any:
+        """The compiled kernel, from Triton's caches if they have it. None in the interpreter."""
+        return self.kernel.run(grid=None, warmup=True, **self.arguments)
+
+    def load(self) -> Launcher | None:
+        """Compiles and loads for the current GPU, and raises if the kernel cannot run there."""
+        binary = self.compile()
+        return None if binary is None else compat.launcher(binary)
+
+    def launch(self) -> Any:
+        """Launches through Triton."""
+        arguments = self.arguments
+        for hook in self.hooks:
+            hook(arguments)
+        grid = evaluate_grid(self.grid, arguments)
+        if not compat.INTERPRETING:
+            return self.kernel.run(grid=grid, warmup=False, **arguments)
+        with _interpreter_lock, numpy.errstate(all="ignore"):  # a GPU makes inf and NaN without remark
+            return self.kernel.run(grid=grid, warmup=False, **arguments)
+
+    def substitute(self, swap: Callable[[Any], Any]) -> "Call":
+        """The same call with each value passed through `swap`, inside tuples too."""
+        return replace(self, given=_swap_all(self.given, swap), supplied=_swap_all(self.supplied, swap))
+
+
+def evaluate_grid(grid: Any, arguments: Arguments) -> Grid:
+    sizes = grid(arguments) if callable(grid) else grid
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"a grid has one to three sizes, not {sizes}")
+    return (*sizes, 1, 1)[:3]
+
+
+@cache
+def _signature_defaults(function: Callable[..., Any]) -> Arguments:
+    parameters = inspect.signature(function).parameters.values()
+    return {parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty}
+
+
+def _swap_all(arguments: Mapping[str, Any], swap: Callable[[Any], Any]) -> Arguments:
+    def visit(value: Any) -> Any:
+        if not isinstance(value, tuple):
+            return swap(value)
+        return getattr(value, "_make", tuple)(map(visit, value))
+
+    return {name: visit(value) for name, value in arguments.items()}

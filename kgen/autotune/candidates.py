@@ -1,0 +1,99 @@
+"""Lists every way that a variant can run, and finds one of them again."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from triton import Config
+
+from kgen.autotune.call import Call
+from kgen.autotune.compat import Launcher
+from kgen.autotune.layers import Choose
+
+Walk = Callable[[Choose], Sequence[Call]]
+"""Takes a variant's calls through their layers, and asks for a config at each Autotuner."""
+
+OPTION_DEFAULTS = Config({}).all_kwargs()
+
+
+@dataclass(frozen=True)
+class Candidate:
+    variant: str
+    configs: tuple[Config, ...]
+    """One for each Autotuner on the way."""
+    calls: Sequence[Call]
+
+    @cached_property
+    def config(self) -> str:
+        """The configs as one JSON object. A name that comes again gets a number."""
+        merged: dict[str, Any] = {}
+        for position, config in enumerate(self.configs, 1):
+            values = config.kwargs | {"num_warps": config.num_warps} | chosen_options(config)
+            if config.pre_hook:
+                values["pre_hook"] = config.pre_hook
+            merged |= {f"{name}.{position}" if name in merged else name: value for name, value in values.items()}
+        return json.dumps(merged, default=stable_name)
+
+    def load(self) -> list[Launcher | None]:
+        return [call.load() for call in self.calls]
+
+
+def chosen_options(config: Config) -> dict[str, Any]:
+    """The compile options that a config sets to something other than Triton's default."""
+    options = config.all_kwargs().items()
+    return {name: value for name, value in options if name not in config.kwargs and value != OPTION_DEFAULTS.get(name)}
+
+
+def stable_name(value: Any) -> str:
+    """Text that is the same in every process, which a function's `repr` is not."""
+    return getattr(value, "__name__", None) or str(value)
+
+
+def all_candidates(variant: str, walk: Walk) -> Iterator[Candidate]:
+    """Depth first, since the configs that an inner Autotuner offers may depend on the outer one's choice."""
+    pending: list[tuple[Config, ...]] = [()]
+    while pending:
+        chosen = list(pending.pop())
+        asked = 0
+
+        def choose(configs: Sequence[Config], chosen: list[Config] = chosen) -> Config:
+            nonlocal asked
+            if asked == len(chosen):
+                pending.extend((*chosen, config) for config in reversed(configs[1:]))
+                chosen.append(_first(configs))
+            asked += 1
+            return chosen[asked - 1]
+
+        try:
+            calls = walk(choose)
+        except _NotOffered:
+            continue
+        yield Candidate(variant, tuple(chosen), calls)
+
+
+def candidate_with(variant: str, walk: Walk, configs: tuple[Config, ...]) -> Candidate | None:
+    """None if this call is not offered those configs."""
+    remaining = iter(configs)
+
+    def choose(offered: Sequence[Config]) -> Config:
+        config = next(remaining, None)
+        if config is None or config not in offered:
+            raise _NotOffered
+        return config
+
+    try:
+        return Candidate(variant, configs, walk(choose))
+    except _NotOffered:
+        return None
+
+
+class _NotOffered(Exception):
+    pass
+
+
+def _first(configs: Sequence[Config]) -> Config:
+    if not configs:
+        raise _NotOffered
+    return configs[0]

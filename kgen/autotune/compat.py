@@ -1,0 +1,89 @@
+"""Every private name of Triton and torch that kgen uses, and every fact about their versions.
+
+A private fast path is taken only on versions where it has run on a GPU.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch.autograd import forward_ad
+from triton.runtime import driver, interpreter
+from triton.runtime.cache import triton_key
+from triton.runtime.jit import JITFunction
+
+_C_LAUNCHER_HAS_RUN = triton.__version__.startswith("3.6.")
+_RAW_ALLOCATOR_HAS_RUN = torch.__version__.startswith("2.11.")
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
+
+# Both are called on every launch, where torch's Python wrappers around them would show.
+deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+Grid = tuple[int, int, int]
+Launcher = Callable[[Grid, Sequence[Any]], None]
+
+
+def in_forward_mode_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def launcher(binary: Any) -> Launcher:
+    """Loads a compiled kernel on the current GPU. The launcher takes every parameter's value, constexprs too."""
+    run, active = binary.run, driver.active
+    device, current_stream = active.get_current_device(), active.get_current_stream
+    function, metadata, runtime = binary.function, binary.packed_metadata, triton.knobs.runtime
+    flags: tuple[Any, ...] = ()
+    if _C_LAUNCHER_HAS_RUN and hasattr(run, "launch") and not (run.global_scratch_size or run.profile_scratch_size):
+        run, flags = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
+    handles = (function, *flags, metadata, None, None, None)
+
+    def launch(grid: Grid, values: Sequence[Any]) -> None:
+        hook = runtime.launch_enter_hook
+        if getattr(hook, "calls", hook):  # a profiler is listening
+            binary[grid](*values)
+        else:
+            run(*grid, current_stream(device), *handles, *values)
+
+    return launch
+
+
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """To be called with `device` current."""
+    if _RAW_ALLOCATOR_HAS_RUN and device.type == "cuda":
+        # Inductor's allocator, which skips the dispatcher.
+        return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+def start_compiler(pool: Executor) -> None:
+    """Does Triton's two slow first-use steps side by side, and once instead of in every thread."""
+    hashed = pool.submit(triton_key)
+    driver.active.get_current_target()
+    hashed.result()
+
+
+def _mend_interpreter_loops() -> None:
+    """Triton 3.6's interpreter takes `int()` of a one-element array for a loop's bound, which numpy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+
+
+if INTERPRETING and triton.__version__.startswith(("3.6.", "3.7.")):
+    _mend_interpreter_loops()

@@ -1,0 +1,95 @@
+"""Compiles, checks and times a task's candidates."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+import torch
+
+from kgen.autotune import compat
+from kgen.autotune.candidates import Candidate
+from kgen.autotune.device import made_current
+from kgen.autotune.task import Task
+from kgen.autotune.timing import Stopwatch
+from kgen.cache.records import Status, Trial
+
+# Each heat adds this many timings. Then whoever is slower than the leader by this factor is dropped.
+HEATS = ((3, 1.3), (5, 1.1), (12, float("inf")))
+SINGLE_HEAT = ((1, float("inf")),)
+
+
+def hold_contest(task: Task) -> list[Trial]:
+    """A trial for each candidate, best first. Raises if none could win."""
+    candidates = task.candidates
+    trials: dict[int, Trial] = {}
+
+    def record(index: int, status: Status, microseconds: float | None = None, note: str = "") -> None:
+        trials[index] = Trial(candidates[index].variant, candidates[index].config, status, microseconds, note)
+
+    errors = _load_all(candidates, task.device)
+    testbed, stopwatch = task.testbed(), Stopwatch(task.device)
+    runs: dict[int, Callable[[], object]] = {}
+    for index, candidate in enumerate(candidates):
+        if errors[index] is None:
+            try:
+                run = testbed.runner(candidate)
+                if fault := testbed.fault(run):
+                    record(index, "wrong", note=fault)
+                else:
+                    runs[index] = run
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                errors[index] = error
+        if (cause := errors[index]) is not None:
+            record(index, "failed", note=describe_error(cause))
+    if not runs:
+        notes = "".join(f"\n  {trial.variant} {trial.config}: {trial.note}" for trial in trials.values())
+        raise RuntimeError(f"no candidate of {task.bucket.operator} works on {task.summary()}:{notes}") from errors[0]
+
+    timings: dict[int, list[float]] = {index: [] for index in runs}
+    for repeats, cutoff in HEATS if stopwatch.on_gpu else SINGLE_HEAT:
+        for index, samples in stopwatch.sample(runs, repeats, testbed.reset).items():
+            timings[index] += samples
+        # By the best timing: a disturbance can only add time, and must not knock out a good candidate.
+        leader = min(min(timings[index]) for index in runs)
+        for index in [index for index in runs if min(timings[index]) > cutoff * leader]:
+            record(index, "dropped", median(timings[index]), f"after {len(timings[index])} timings")
+            del runs[index]
+    winner = min(runs, key=lambda index: median(timings[index]))
+    for index in runs:
+        record(index, "won" if index == winner else "lost", median(timings[index]))
+    return sorted(trials.values(), key=lambda trial: (trial.status != "won", trial.microseconds or float("inf")))
+
+
+def load_error(candidate: Candidate) -> Exception | None:
+    try:
+        candidate.load()
+    except Exception as error:
+        return error
+    return None
+
+
+def describe_error(error: BaseException) -> str:
+    """One line. Triton wraps the cause in a source listing for each helper on the way to it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    message = getattr(error, "error_message", None) or str(error)
+    return f"{type(error).__name__}: {' '.join(message.split())}"[:400]
+
+
+def _load_all(candidates: Sequence[Candidate], device: torch.device) -> list[Exception | None]:
+    if compat.INTERPRETING:
+        return [None] * len(candidates)
+
+    def load(candidate: Candidate) -> Exception | None:
+        with made_current(device):
+            return load_error(candidate)
+
+    # Threads will do: MLIR, LLVM and ptxas all run without the GIL.
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "kgen-compile") as pool:
+        compat.start_compiler(pool)
+        errors = list(pool.map(load, candidates))
+    # A failure is stored for good, so make sure that it was not a race between the threads.
+    return [error and load_error(candidate) for candidate, error in zip(candidates, errors, strict=True)]

@@ -1,0 +1,61 @@
+"""Facts about the device that a call runs on."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from kgen.autotune.compat import INTERPRETING
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: str
+
+
+@cache
+def identify(device: torch.device) -> Gpu:
+    if INTERPRETING or device.type != "cuda":
+        return Gpu("interpreter" if INTERPRETING else device.type, "")
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.name, f"{properties.major}.{properties.minor}")
+
+
+def goes_to_torch(device: torch.device) -> bool:
+    """Whether an operator leaves this device's tensors to torch. It never does for a GPU."""
+    if device.type not in ("cuda", "cpu", "meta"):
+        raise ValueError(f"kgen runs on CUDA GPUs, and this tensor is on {device}")
+    return device.type == "meta" or (device.type == "cpu" and not INTERPRETING)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def gpu_to_watch(device: torch.device) -> int | None:
+    """The index that a launch must compare with the current GPU's, or None where the two cannot differ."""
+    return device.index if device.type == "cuda" and torch.cuda.device_count() > 1 else None
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, tuple):
+            yield from tensors_in(value)
+
+
+def device_of(values: Iterable[Any]) -> torch.device:
+    """The GPU of the first tensor that is on one: a kernel may also read pinned memory, or its peers'."""
+    devices = [tensor.device for tensor in tensors_in(values)] or [default_device()]
+    return next((device for device in devices if device.type == "cuda"), devices[0])

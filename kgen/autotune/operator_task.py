@@ -1,0 +1,123 @@
+"""One call of an operator, as the tuner sees it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from kgen.autotune.accuracy import Expectation
+from kgen.autotune.buffer import Buffer, random_tensor
+from kgen.autotune.call import Arguments, Call
+from kgen.autotune.candidates import Candidate
+from kgen.autotune.declaration import Variant
+from kgen.autotune.layers import Choose, innermost, resolve
+from kgen.autotune.plan import Plan, allocator_for, make_plan, make_steps
+from kgen.autotune.task import Task
+from kgen.cache.records import Bucket
+from kgen.dtypes import short_name
+
+if TYPE_CHECKING:
+    from kgen.autotune.operator import Operator
+
+
+class OperatorTask(Task):
+    has_reference = True
+
+    def __init__(self, operator: "Operator", args: Sequence[Any], device: torch.device) -> None:
+        """`args` has a Buffer for each tensor, so a task can be made for tensors that do not exist."""
+        self.operator, self.args, self.device = operator, args, device
+        self.problem = problem = operator.describe(*args)
+        sizes = " ".join(f"{name}={problem.bucket(name)}" for name in problem.sizes)
+        self.bucket = Bucket(operator.name, short_name(problem.dtype), problem.layout, sizes)
+        self.walks = {
+            variant.name: partial(self._walk, variant) for variant in operator.variants if variant.supports(problem)
+        }
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(output.numel() for output in self.problem.outputs)
+
+    def summary(self) -> str:
+        return ", ".join(str(value) for value in self.args if value is not None)
+
+    def plan(self, candidate: Candidate) -> Plan:
+        return make_plan(candidate, self.args, self.problem.outputs, self.device)
+
+    def random_arguments(self) -> list[Any]:
+        """From a generator of their own, which leaves torch's random state alone."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        args = [random_tensor(value, generator) if isinstance(value, Buffer) else value for value in self.args]
+        self.operator.condition(*args)
+        return args
+
+    def testbed(self) -> "RandomInputs":
+        return RandomInputs(self)
+
+    def _walk(self, variant: Variant, choose: Choose) -> list[Call]:
+        calls: list[Call] = []
+        kernels = variant.kernels(self.problem) if callable(variant.kernels) else variant.kernels
+        variant.launch(self.problem, *(_Recorder(kernel, choose, calls) for kernel in kernels))
+        return calls
+
+
+class _Recorder:
+    """Stands for a kernel in `Variant.launch`, and notes each launch instead of making it."""
+
+    def __init__(self, kernel: Any, choose: Choose, calls: list[Call]) -> None:
+        self._kernel, self._choose, self._calls = kernel, choose, calls
+
+    def __getitem__(self, grid: Any) -> Callable[..., Arguments]:
+        def record(*args: Any, **kwargs: Any) -> Arguments:
+            call, _ = resolve(self._kernel, Call.bind(innermost(self._kernel), grid, args, kwargs), self._choose)
+            self._calls.append(call)
+            return call.arguments
+
+        return record
+
+
+class RandomInputs:
+    """The testbed of an operator. The caller's values are not used: zeros or NaN would let anything pass."""
+
+    def __init__(self, task: OperatorTask) -> None:
+        self._task = task
+        self._args = task.random_arguments()
+        self._outputs = [allocator_for(buffer, task.device)() for buffer in task.problem.outputs]
+        self._parts = [
+            (Expectation(task.operator.reference, args), outputs)
+            for args, outputs in task.operator.sample(self._args, self._outputs)
+        ]
+
+    def runner(self, candidate: Candidate) -> Callable[[], object]:
+        task = self._task
+        workspaces, steps = make_steps(candidate, [*task.args, *task.problem.outputs])
+        allocators = [allocator_for(buffer, task.device) for buffer in workspaces]
+        zeroed = [output for output, buffer in zip(self._outputs, task.problem.outputs, strict=True) if buffer.zeroed]
+
+        def run() -> None:
+            for output in zeroed:
+                output.zero_()
+            slots = [*self._args, *self._outputs, *(allocate() for allocate in allocators)]
+            for step in steps:
+                step(slots)
+
+        return run
+
+    def reset(self) -> None:
+        """An operator does not write to its inputs."""
+
+    def fault(self, run: Callable[[], object]) -> str | None:
+        for output in self._outputs:
+            output.fill_(_poison(output.dtype))
+        run()
+        for output in self._outputs:
+            if output.numel() and output.is_floating_point() and output.max() == _poison(output.dtype):
+                return "it leaves part of the output unwritten"
+        return next(filter(None, (expected.fault(outputs) for expected, outputs in self._parts)), None)
+
+
+def _poison(dtype: torch.dtype) -> float:
+    """Fills the outputs before each check, so that no candidate passes on what the last one wrote."""
+    if dtype == torch.bool:
+        return True
+    return torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max

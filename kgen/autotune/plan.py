@@ -1,0 +1,100 @@
+"""Turns a candidate into a function of the call's arguments. This is all that a warm call runs."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from kgen.autotune import compat
+from kgen.autotune.buffer import Buffer, strides_of
+from kgen.autotune.call import Call, evaluate_grid
+from kgen.autotune.candidates import Candidate
+from kgen.autotune.device import gpu_to_watch, made_current
+
+Plan = Callable[[Sequence[Any]], Any]
+Step = Callable[[Sequence[Any]], object]
+"""Launches one kernel on the slots: the arguments, then the outputs, then the workspaces."""
+
+
+def make_plan(candidate: Candidate, args: Sequence[Any], outputs: Sequence[Buffer], device: torch.device) -> Plan:
+    """`args` has a Buffer for each tensor. The plan returns one output as it is, and several as a tuple."""
+    workspaces, steps = make_steps(candidate, [*args, *outputs])
+    allocators = [allocator_for(buffer, device) for buffer in (*outputs, *workspaces)]
+    first, count = len(args), len(outputs)
+
+    def plan(args: Sequence[Any]) -> Any:
+        slots = [*args]
+        for allocate in allocators:
+            slots.append(allocate())  # noqa: PERF401 (a comprehension is a function call before Python 3.12)
+        for step in steps:
+            step(slots)
+        return slots[first] if count == 1 else tuple(slots[first : first + count])
+
+    watched = gpu_to_watch(device)
+
+    def plan_on_its_gpu(args: Sequence[Any]) -> Any:
+        if compat.current_gpu() == watched:
+            return plan(args)
+        with made_current(device):
+            return plan(args)
+
+    return plan if watched is None else plan_on_its_gpu
+
+
+def make_steps(candidate: Candidate, known: Sequence[Any]) -> tuple[list[Buffer], list[Step]]:
+    """The workspaces that a candidate needs beside the `known` slots, and its launches."""
+    slot_of = {value: slot for slot, value in enumerate(known) if isinstance(value, Buffer)}
+    workspaces: list[Buffer] = []
+    for call in candidate.calls:
+        for name, value in call.arguments.items():
+            buffer = _leading(value)
+            if isinstance(buffer, torch.Tensor):
+                raise TypeError(f"{candidate.variant} passes a tensor as {name}; a variant launches on Buffers")
+            if isinstance(buffer, Buffer) and buffer not in slot_of:
+                slot_of[buffer] = len(known) + len(workspaces)
+                workspaces.append(buffer)
+    return workspaces, [_make_step(call, slot_of) for call in candidate.calls]
+
+
+def allocator_for(buffer: Buffer, device: torch.device) -> Callable[[], torch.Tensor]:
+    allocate = compat.allocator(buffer.shape, strides_of(buffer), buffer.dtype, device)
+    return (lambda: allocate().zero_()) if buffer.zeroed else allocate
+
+
+def _leading(value: Any) -> Any:
+    return value[0] if isinstance(value, tuple) and value else value
+
+
+def _make_step(call: Call, slot_of: dict[Buffer, int]) -> Step:
+    launch = call.load()
+    if launch is None or call.hooks:
+        return partial(_launch_through_triton, call, slot_of)
+
+    arguments = call.arguments
+    grid, template = evaluate_grid(call.grid, arguments), [arguments[name] for name in call.kernel.arg_names]
+    # For each pointer: its place among the parameters, its slot, and the rest of the tuple that it leads, if any.
+    pointers = [
+        (place, slot_of[buffer], None if buffer is value else value[1:])
+        for place, value in enumerate(template)
+        if isinstance(buffer := _leading(value), Buffer)
+    ]
+    if _count_buffers(tuple(template)) != len(pointers):
+        return partial(_launch_through_triton, call, slot_of)
+
+    def step(slots: Sequence[Any]) -> None:
+        values = template.copy()
+        for place, slot, rest in pointers:
+            address = slots[slot].data_ptr()
+            values[place] = address if rest is None else (address, *rest)
+        launch(grid, values)
+
+    return step
+
+
+def _count_buffers(value: Any) -> int:
+    return sum(map(_count_buffers, value)) if isinstance(value, tuple) else isinstance(value, Buffer)
+
+
+def _launch_through_triton(call: Call, slot_of: dict[Buffer, int], slots: Sequence[Any]) -> None:
+    call.substitute(lambda value: slots[slot_of[value]] if isinstance(value, Buffer) else value).launch()

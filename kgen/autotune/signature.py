@@ -1,0 +1,55 @@
+"""The launch key: all that Triton specialises on, and all that a heuristic may read."""
+
+import enum
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeVar
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from kgen.autotune.compat import KERNEL_TYPES, deterministic
+
+ALIGNMENT = 128
+"""Addresses are told apart modulo this many bytes."""
+MAX_SIGNATURES = 4096
+
+_VALUE_TYPES = (int, str, enum.Enum, torch.dtype, tl.dtype, *KERNEL_TYPES)
+
+V = TypeVar("V")
+
+
+class NoSignature(TypeError):
+    """An argument may change from call to call in ways that a key cannot see."""
+
+
+def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
+    key: list[Hashable] = [deterministic()]
+    for value in values:
+        kind = type(value)
+        if value is None or kind is int:
+            key.append(value)
+        elif kind is Tensor or isinstance(value, Tensor):
+            key += kind, value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT
+        else:
+            key += kind, _exactly(value)
+    return tuple(key)
+
+
+def _exactly(value: Any) -> Hashable:
+    if isinstance(value, float):
+        return value.hex()  # tells 0.0 from -0.0, and finds NaN again
+    if isinstance(value, tuple):
+        return signature(value)
+    if isinstance(value, tl.constexpr):
+        return signature([value.value])
+    if isinstance(value, _VALUE_TYPES):
+        return value
+    raise NoSignature(f"an argument of type {type(value).__name__} is not a tensor, number, string, dtype or tuple")
+
+
+def remember(table: dict[Any, V], key: Hashable, value: V) -> None:
+    """Adds to a table of bounded size. Hits pay for no bookkeeping, so a full table starts afresh."""
+    if len(table) >= MAX_SIGNATURES:
+        table.clear()
+    table[key] = value

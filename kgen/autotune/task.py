@@ -1,0 +1,62 @@
+"""What the tuner needs to know of a call, be it of a decorated kernel or of an operator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Protocol
+
+import torch
+import triton
+
+from kgen.autotune.candidates import Candidate, Walk, all_candidates
+from kgen.autotune.device import identify
+from kgen.autotune.source import digest, source_digest
+from kgen.cache.records import Bucket, Key
+
+
+class Testbed(Protocol):
+    """Tensors that candidates may run on, which are never the caller's."""
+
+    def runner(self, candidate: Candidate) -> Callable[[], object]: ...
+
+    def reset(self) -> None:
+        """Undoes what a run did to its inputs."""
+
+    def fault(self, run: Callable[[], object]) -> str | None:
+        """Runs a candidate once, and says what is wrong with its result."""
+
+
+class Task(ABC):
+    device: torch.device
+    bucket: Bucket
+    walks: Mapping[str, Walk]
+    """Of the variants that support this call, by name."""
+    has_reference: bool
+
+    @abstractmethod
+    def testbed(self) -> Testbed: ...
+
+    @abstractmethod
+    def summary(self) -> str:
+        """The arguments, for people."""
+
+    @cached_property
+    def candidates(self) -> list[Candidate]:
+        """In the order declared, which puts the best guess first."""
+        candidates = [found for variant, walk in self.walks.items() for found in all_candidates(variant, walk)]
+        if not candidates:
+            raise ValueError(f"{self.bucket.operator} has no variant or config for {self.summary()}")
+        return candidates
+
+    @cached_property
+    def key(self) -> Key:
+        return Key(
+            *self.bucket,
+            *identify(self.device),
+            triton=triton.__version__,
+            source=source_digest(call.kernel for candidate in self.candidates for call in candidate.calls),
+            candidates=digest(candidate.variant + candidate.config for candidate in self.candidates),
+        )
+
+    def find(self, variant: str, config: str) -> Candidate | None:
+        return next((found for found in self.candidates if (found.variant, found.config) == (variant, config)), None)

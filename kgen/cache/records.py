@@ -1,0 +1,56 @@
+"""What the cache holds."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+class CacheError(Exception):
+    """The database cannot be used. The message names the file and the cause."""
+
+
+class Bucket(NamedTuple):
+    """The problems that share a winner."""
+
+    operator: str
+    dtype: str
+    layout: str
+    sizes: str
+
+
+class Key(NamedTuple):
+    """A bucket, and all else that a winner depends on."""
+
+    operator: str
+    dtype: str
+    layout: str
+    sizes: str
+    gpu: str
+    capability: str
+    triton: str
+    source: str
+    candidates: str
+
+
+Status = Literal["won", "lost", "dropped", "wrong", "failed"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    variant: str
+    config: str
+    """A JSON object. It is only ever compared with the configs that the code declares."""
+    status: Status
+    microseconds: float | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Record:
+    key: Key
+    variant: str
+    config: str
+    microseconds: float
+    tuned_on: str
+    """The arguments that the trials ran on."""
+    tuned_at: str
+    id: int | None = None

@@ -1,0 +1,62 @@
+"""The database's format. `PRAGMA user_version` counts the migrations that a file has had."""
+
+from collections.abc import Callable
+
+from sqlite_utils import Database
+
+from kgen.cache.records import CacheError
+
+APPLICATION_ID = int.from_bytes(b"kgen")
+
+
+def _create_records_and_trials(db: Database) -> None:
+    # AUTOINCREMENT: an id that someone wrote down must never come to name another record.
+    db.execute("""
+        CREATE TABLE records (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            operator TEXT NOT NULL, dtype TEXT NOT NULL, layout TEXT NOT NULL, sizes TEXT NOT NULL,
+            gpu TEXT NOT NULL, capability TEXT NOT NULL, triton TEXT NOT NULL,
+            source TEXT NOT NULL, candidates TEXT NOT NULL,
+            variant TEXT NOT NULL, config TEXT NOT NULL CHECK (json_type(config) = 'object'),
+            microseconds REAL NOT NULL, tuned_on TEXT NOT NULL, tuned_at TEXT NOT NULL,
+            UNIQUE (operator, dtype, layout, sizes, gpu, capability, triton, source, candidates)
+        )""")
+    db.execute("""
+        CREATE TABLE trials (
+            record_id INTEGER NOT NULL REFERENCES records (id) ON DELETE CASCADE,
+            position INTEGER NOT NULL,
+            variant TEXT NOT NULL, config TEXT NOT NULL CHECK (json_type(config) = 'object'),
+            status TEXT NOT NULL, microseconds REAL, note TEXT NOT NULL,
+            PRIMARY KEY (record_id, position)
+        )""")
+
+
+# Append only: a released migration is never edited.
+MIGRATIONS: list[Callable[[Database], None]] = [_create_records_and_trials]
+
+
+def format_version(db: Database) -> int:
+    """0 for an empty file. Raises for a file that this kgen must leave alone."""
+    # One statement, so that another process's migration is seen whole or not at all.
+    application, version, tables = db.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+        " FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != APPLICATION_ID and (application or version or tables):
+        raise CacheError("it is another program's database; set KGEN_CACHE to another file")
+    if version > len(MIGRATIONS):
+        raise CacheError(
+            f"a newer kgen wrote it (format {version}, and this kgen reads up to {len(MIGRATIONS)}); "
+            "upgrade kgen, or set KGEN_CACHE to another file"
+        )
+    return version
+
+
+def migrate(db: Database) -> None:
+    """Brings the file to the current format. The caller holds the write lock, and commits."""
+    pending = MIGRATIONS[format_version(db) :]
+    for migration in pending:
+        migration(db)
+    if pending:
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

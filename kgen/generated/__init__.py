@@ -1,0 +1,1 @@
+"""Kernels rendered from kgen/templates by `kgen generate`. Do not edit."""

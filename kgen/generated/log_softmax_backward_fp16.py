@@ -1,0 +1,230 @@
+# Rendered from kgen/templates/log_softmax_backward.py.jinja by `kgen generate`. Do not edit.
+"""dx = dy - exp(y) * sum(dy) along a row, for float16 dx, where y is the log-softmax."""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives import exchange, online, sums, tiles
+
+
+@triton.jit
+def read(y, dy, tile, EVICT: tl.constexpr):
+    # A pass that only folds does not use y, and the compiler drops that load.
+    log_probability = tl.load(tiles.pointers(y, tile), tile.live, 0.0, eviction_policy=EVICT)
+    gradient = tl.load(tiles.pointers(dy, tile), tile.live, 0.0, eviction_policy=EVICT)
+    return log_probability.to(tl.float32), gradient.to(tl.float32)
+
+
+@triton.jit
+def fold(stats, values):
+    return sums.fold(stats, values[1])
+
+
+@triton.jit
+def write(out, tile, values, stats):
+    y, dy = values
+    tl.store(tiles.pointers(out, tile), dy - online.exp(y) * stats[0], tile.live, eviction_policy="evict_first")
+
+
+@triton.jit
+def log_softmax_backward_inner_one_tile_fp16(
+    y, dy, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(y, dy, tile, "")
+    stats = sums.empty(ROWS, tl.float32)
+    if y.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(y, dy, ends, "")
+        stats = fold(stats, end_values)
+    stats = fold(stats, values)
+    write(out, tile, values, stats)
+    if y.PEELED:
+        write(out, ends, end_values, stats)
+
+
+@triton.jit
+def log_softmax_backward_inner_online_fp16(
+    y, dy, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+):
+    """A program walks its rows with running statistics, then again to write them."""
+    rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = sums.empty(ROWS, tl.float32)
+    if y.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(y, dy, ends, "")
+    for index in tl.range(count, num_stages=STAGES):
+        stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+    if y.PEELED:
+        stats = fold(stats, end_values)
+        write(out, ends, end_values, stats)
+    # Backwards, because what was read last is still in L2.
+    for step in tl.range(count, num_stages=STAGES):
+        tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
+        write(out, tile, read(y, dy, tile, "evict_first"), stats)
+
+
+@triton.jit
+def log_softmax_backward_inner_split_reduce_fp16(
+    y, dy, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, y, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = sums.empty(ROWS, tl.float32)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def log_softmax_backward_inner_split_write_fp16(
+    y, dy, out, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    # All of it runs backwards, because what the first launch read last is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tiles.locate(program // PARTS, shape, y, ROWS)
+    part = program % PARTS
+    if y.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(y, dy, ends, "")
+    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    if y.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, ends, end_values, stats)
+    count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
+        write(out, tile, read(y, dy, tile, "evict_first"), stats)
+
+
+@triton.jit
+def log_softmax_backward_non_inner_one_tile_fp16(
+    y, dy, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(y, dy, tile, "")
+    stats = sums.empty(ROWS, tl.float32)
+    stats = fold(stats, values)
+    write(out, tile, values, stats)
+
+
+@triton.jit
+def log_softmax_backward_non_inner_online_fp16(
+    y, dy, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+):
+    """A program walks its rows with running statistics, then again to write them."""
+    rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = sums.empty(ROWS, tl.float32)
+    for index in tl.range(count, num_stages=STAGES):
+        stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+    # Backwards, because what was read last is still in L2.
+    for step in tl.range(count, num_stages=STAGES):
+        tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
+        write(out, tile, read(y, dy, tile, "evict_first"), stats)
+
+
+@triton.jit
+def log_softmax_backward_non_inner_split_reduce_fp16(
+    y, dy, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, y, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = sums.empty(ROWS, tl.float32)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def log_softmax_backward_non_inner_split_write_fp16(
+    y, dy, out, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    # All of it runs backwards, because what the first launch read last is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tiles.locate(program // PARTS, shape, y, ROWS)
+    part = program % PARTS
+    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
+        write(out, tile, read(y, dy, tile, "evict_first"), stats)
+
+
+@triton.jit(do_not_specialize=["patience"])
+def log_softmax_backward_inner_shared_fp16(
+    y, dy, out, slots, shape, patience,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+):
+    """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
+    parts = tiles.tile_count(shape, TILE)
+    rows = tiles.locate(tl.program_id(0) // parts, shape, y, ROWS)
+    part = tl.program_id(0) % parts
+    tile = tiles.tile_of(rows, shape, part, TILE)
+    values = read(y, dy, tile, "")
+    if y.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(y, dy, ends, "")
+    exchange.publish(slots, rows, parts, part, fold(sums.empty(ROWS, tl.float32), values))
+    seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
+    if missing:
+        # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
+        for other in range(parts):
+            theirs = read(y, dy, tiles.tile_of(rows, shape, other, TILE), "")
+            exchange.publish(slots, rows, parts, other, fold(sums.empty(ROWS, tl.float32), theirs))
+        seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
+        if not RELOAD:
+            values = read(y, dy, tile, "")  # cheaper than registers for two tiles
+    if RELOAD:  # from cache, which frees the registers during the wait
+        values = read(y, dy, tile, "evict_first")
+    stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    if y.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, ends, end_values, stats)
+    write(out, tile, values, stats)
+
+
+@triton.jit(do_not_specialize=["patience"])
+def log_softmax_backward_non_inner_shared_fp16(
+    y, dy, out, slots, shape, patience,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+):
+    """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
+    parts = tiles.tile_count(shape, TILE)
+    rows = tiles.locate(tl.program_id(0) // parts, shape, y, ROWS)
+    part = tl.program_id(0) % parts
+    tile = tiles.tile_of(rows, shape, part, TILE)
+    values = read(y, dy, tile, "")
+    exchange.publish(slots, rows, parts, part, fold(sums.empty(ROWS, tl.float32), values))
+    seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
+    if missing:
+        # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
+        for other in range(parts):
+            theirs = read(y, dy, tiles.tile_of(rows, shape, other, TILE), "")
+            exchange.publish(slots, rows, parts, other, fold(sums.empty(ROWS, tl.float32), theirs))
+        seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
+        if not RELOAD:
+            values = read(y, dy, tile, "")  # cheaper than registers for two tiles
+    if RELOAD:  # from cache, which frees the registers during the wait
+        values = read(y, dy, tile, "evict_first")
+    stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    write(out, tile, values, stats)

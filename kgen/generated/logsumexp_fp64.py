@@ -1,0 +1,143 @@
+# Rendered from kgen/templates/logsumexp.py.jinja by `kgen generate`. Do not edit.
+"""log(sum(exp(x))) of a row, for float64 x."""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives import exchange, online, tiles
+
+
+@triton.jit
+def read(x, tile, EVICT: tl.constexpr):
+    return tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT).to(tl.float64)
+
+
+@triton.jit
+def fold(stats, scores):
+    return online.fold(stats, scores)
+
+
+@triton.jit
+def write(out, rows, stats):
+    top, total = stats
+    tl.store(tiles.row_pointers(out, rows), top + tl.log(total), rows.live)
+
+
+@triton.jit
+def logsumexp_inner_one_tile_fp64(
+    x, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, tile, "")
+    stats = online.empty(ROWS, tl.float64)
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+        stats = fold(stats, end_values)
+    stats = fold(stats, values)
+    write(out, rows, stats)
+
+
+@triton.jit
+def logsumexp_inner_online_fp64(
+    x, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+):
+    """A program walks its rows with running statistics."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = online.empty(ROWS, tl.float64)
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+    for index in tl.range(count, num_stages=STAGES):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+    if x.PEELED:
+        stats = fold(stats, end_values)
+    write(out, rows, stats)
+
+
+@triton.jit
+def logsumexp_inner_split_reduce_fp64(
+    x, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = online.empty(ROWS, tl.float64)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def logsumexp_inner_split_write_fp64(
+    x, out, partials, shape,
+    ROWS: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    if x.PEELED:
+        stats = fold(stats, end_values)
+    write(out, rows, stats)
+
+
+@triton.jit
+def logsumexp_non_inner_one_tile_fp64(
+    x, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, tile, "")
+    stats = online.empty(ROWS, tl.float64)
+    stats = fold(stats, values)
+    write(out, rows, stats)
+
+
+@triton.jit
+def logsumexp_non_inner_online_fp64(
+    x, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+):
+    """A program walks its rows with running statistics."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = online.empty(ROWS, tl.float64)
+    for index in tl.range(count, num_stages=STAGES):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+    write(out, rows, stats)
+
+
+@triton.jit
+def logsumexp_non_inner_split_reduce_fp64(
+    x, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = online.empty(ROWS, tl.float64)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def logsumexp_non_inner_split_write_fp64(
+    x, out, partials, shape,
+    ROWS: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    write(out, rows, stats)

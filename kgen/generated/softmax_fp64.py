@@ -1,0 +1,176 @@
+# Rendered from kgen/templates/softmax.py.jinja by `kgen generate`. Do not edit.
+"""softmax(x * scale + mask) along a row, for float64 x."""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives import exchange, online, tiles
+
+
+@triton.jit
+def read(x, mask, scale, tile, EVICT: tl.constexpr):
+    scores = tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT).to(tl.float64)
+    if scale is not None:
+        scores = tl.where(tile.live, scores * scale, -float("inf"))  # a scale of 0 or less would spoil the padding
+    if mask is not None:
+        bias = tl.load(tiles.pointers(mask, tile), tile.live, 0.0)
+        if mask.ptr.dtype.element_ty == tl.int1:
+            scores = tl.where(bias, scores, -float("inf"))
+        else:
+            scores += bias.to(scores.dtype)
+    return scores
+
+
+@triton.jit
+def fold(stats, scores):
+    return online.fold(stats, scores)
+
+
+@triton.jit
+def write(out, tile, scores, stats):
+    top, total = stats
+    y = online.exp(scores - top) * (1 / online.nan_if_infinite(total))
+    tl.store(tiles.pointers(out, tile), y, tile.live, eviction_policy="evict_first")
+
+
+@triton.jit
+def softmax_inner_one_tile_fp64(
+    x, mask, scale: tl.float64, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, mask, scale, tile, "")
+    stats = online.empty(ROWS, tl.float64)
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, mask, scale, ends, "")
+        stats = fold(stats, end_values)
+    stats = fold(stats, values)
+    write(out, tile, values, stats)
+    if x.PEELED:
+        write(out, ends, end_values, stats)
+
+
+@triton.jit
+def softmax_inner_online_fp64(
+    x, mask, scale: tl.float64, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+):
+    """A program walks its rows with running statistics, then again to write them."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = online.empty(ROWS, tl.float64)
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, mask, scale, ends, "")
+    for index in tl.range(count, num_stages=STAGES):
+        stats = fold(stats, read(x, mask, scale, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+    if x.PEELED:
+        stats = fold(stats, end_values)
+        write(out, ends, end_values, stats)
+    # Backwards, because what was read last is still in L2.
+    for step in tl.range(count, num_stages=STAGES):
+        tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
+        write(out, tile, read(x, mask, scale, tile, "evict_first"), stats)
+
+
+@triton.jit
+def softmax_inner_split_reduce_fp64(
+    x, mask, scale: tl.float64, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = online.empty(ROWS, tl.float64)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, mask, scale, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def softmax_inner_split_write_fp64(
+    x, mask, scale: tl.float64, out, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    # All of it runs backwards, because what the first launch read last is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tiles.locate(program // PARTS, shape, x, ROWS)
+    part = program % PARTS
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, mask, scale, ends, "")
+    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    if x.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, ends, end_values, stats)
+    count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
+        write(out, tile, read(x, mask, scale, tile, "evict_first"), stats)
+
+
+@triton.jit
+def softmax_non_inner_one_tile_fp64(
+    x, mask, scale: tl.float64, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, mask, scale, tile, "")
+    stats = online.empty(ROWS, tl.float64)
+    stats = fold(stats, values)
+    write(out, tile, values, stats)
+
+
+@triton.jit
+def softmax_non_inner_online_fp64(
+    x, mask, scale: tl.float64, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+):
+    """A program walks its rows with running statistics, then again to write them."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = online.empty(ROWS, tl.float64)
+    for index in tl.range(count, num_stages=STAGES):
+        stats = fold(stats, read(x, mask, scale, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+    # Backwards, because what was read last is still in L2.
+    for step in tl.range(count, num_stages=STAGES):
+        tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
+        write(out, tile, read(x, mask, scale, tile, "evict_first"), stats)
+
+
+@triton.jit
+def softmax_non_inner_split_reduce_fp64(
+    x, mask, scale: tl.float64, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = online.empty(ROWS, tl.float64)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, mask, scale, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def softmax_non_inner_split_write_fp64(
+    x, mask, scale: tl.float64, out, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    # All of it runs backwards, because what the first launch read last is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tiles.locate(program // PARTS, shape, x, ROWS)
+    part = program % PARTS
+    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
+        write(out, tile, read(x, mask, scale, tile, "evict_first"), stats)

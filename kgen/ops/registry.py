@@ -1,0 +1,46 @@
+"""Finds the built-in operators: each module or folder of kgen.ops lists its own in `OPERATORS`."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kgen.autotune import Operator
+from kgen.autotune.explanation import Explanation, explain_task
+from kgen.autotune.operator import task_for
+
+
+@cache
+def operators() -> dict[str, Operator]:
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = [importlib.import_module(f"kgen.ops.{name}") for name in names]
+    return {operator.name: operator for module in modules for operator in getattr(module, "OPERATORS", ())}
+
+
+def operator_named(name: str) -> Operator:
+    if name not in operators():
+        raise ValueError(f"there is no operator {name!r}; choose from {', '.join(operators())}")
+    return operators()[name]
+
+
+def operators_named(names: Sequence[str]) -> list[Operator]:
+    """`softmax` brings `softmax.backward` with it, and no names bring all."""
+    prefixes = tuple(f"{operator_named(name).name}." for name in names) or ("",)
+    return [operator for name, operator in operators().items() if f"{name}.".startswith(prefixes)]
+
+
+def explain(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Says which variant and config a call would run, and why, without running it.
+
+    >>> print(kgen.explain(kgen.softmax, x, dim=-1))
+
+    `operator` is one of kgen's functions, its name, or an Operator. The other arguments are those of the call.
+    """
+    if not isinstance(operator, Operator):
+        operator = operator_named(getattr(operator, "__name__", str(operator)))
+    call = inspect.signature(operator.describe).bind(*args, **kwargs)
+    call.apply_defaults()
+    return explain_task(task_for(operator, list(call.arguments.values())))

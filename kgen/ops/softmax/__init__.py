@@ -1,0 +1,5 @@
+"""softmax, log_softmax and logsumexp, with their backward passes."""
+
+from kgen.ops.softmax.operators import OPERATORS
+
+__all__ = ["OPERATORS"]

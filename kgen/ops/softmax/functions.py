@@ -1,0 +1,91 @@
+"""The public functions. Each sends the usual call straight to its operator, and prepares any other first."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from kgen.autotune import Operator, compat
+from kgen.autotune.device import goes_to_torch
+from kgen.autotune.operator import task_for
+from kgen.ops.softmax import gradients
+from kgen.ops.softmax.operators import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
+from kgen.ops.softmax.problems import HALVES, check_mask, logsumexp_dtype, needs_cast, plain_scale
+
+
+def softmax(
+    input: Tensor,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`torch.softmax(input * scale + mask, dim, dtype)` in one kernel, with no rounding between the steps.
+
+    `mask` broadcasts to the input's shape. A floating mask is added, and a boolean one keeps where it is True.
+    """
+    if is_dynamo_compiling():
+        return torch.compiler.disable(softmax)(input, dim, dtype, scale=scale, mask=mask)
+    if dtype is None and mask is None and _is_plain(input):
+        return SOFTMAX(input, dim, None, scale, None)
+    input, dtype = _prepared("softmax", input, dtype)
+    if mask is not None:
+        check_mask(mask, input.shape)
+        mask = mask.resolve_neg()
+    return _run(SOFTMAX, gradients.Softmax.apply, input, dim, dtype, plain_scale(scale), mask)
+
+
+def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+    """`torch.log_softmax`."""
+    if is_dynamo_compiling():
+        return torch.compiler.disable(log_softmax)(input, dim, dtype)
+    if dtype is None and _is_plain(input):
+        return LOG_SOFTMAX(input, dim, None)
+    input, dtype = _prepared("log_softmax", input, dtype)
+    return _run(LOG_SOFTMAX, gradients.LogSoftmax.apply, input, dim, dtype)
+
+
+def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """`torch.logsumexp`, over one dimension or several."""
+    if is_dynamo_compiling():
+        return torch.compiler.disable(logsumexp)(input, dim, keepdim)
+    if isinstance(dim, list):
+        dim = tuple(dim)
+    if _is_plain(input) and input.is_floating_point():
+        return LOGSUMEXP(input, dim, keepdim)
+    input, dtype = _prepared("logsumexp", input, None)
+    return _run(LOGSUMEXP, gradients.LogSumExp.apply, input.to(dtype or logsumexp_dtype(input.dtype)), dim, keepdim)
+
+
+def _is_plain(input: Any) -> bool:
+    return (
+        type(input) is Tensor
+        and input.is_cuda
+        and not (input.requires_grad or input.is_neg() or compat.any_autocast() or compat.in_forward_mode_ad())
+    )
+
+
+def _prepared(name: str, input: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype | None]:
+    if not isinstance(input, Tensor):
+        raise TypeError(f"{name} takes a tensor, not {type(input).__name__}")
+    if input.layout != torch.strided or input.is_nested:
+        raise TypeError(f"{name} takes a dense tensor, not a {'nested' if input.is_nested else input.layout} one")
+    if dtype is None and input.is_cuda and input.dtype in HALVES and torch.is_autocast_enabled("cuda"):
+        dtype = torch.float32
+    if dtype is not None and needs_cast(input.dtype, dtype):
+        return input.to(dtype, memory_format=torch.contiguous_format), None
+    return input.resolve_neg(), dtype
+
+
+def _run(operator: Operator, with_autograd: Callable[..., Tensor], input: Tensor, *options: Any) -> Tensor:
+    if goes_to_torch(input.device):
+        task_for(operator, (input, *options))  # for the same errors as on a GPU
+        return operator.reference(input, *options)
+    mask = options[-1]
+    wants_grad = input.requires_grad or (isinstance(mask, Tensor) and mask.requires_grad)
+    if (wants_grad and torch.is_grad_enabled()) or compat.in_forward_mode_ad():
+        return with_autograd(input, *options)
+    return operator(input, *options)

@@ -1,0 +1,92 @@
+"""The schedules of kgen/templates/_row_reduction.py.jinja as variants: their decorators and launches."""
+
+import importlib
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from kgen.autotune import Buffer, Variant, autotune, heuristics
+from kgen.autotune.compat import INTERPRETING
+from kgen.dtypes import short_name
+from kgen.ops.softmax import configs
+from kgen.ops.softmax.configs import Space
+from kgen.ops.softmax.problems import RowProblem
+
+# Polls before a shared kernel does its neighbours' work: about 0.1 ms. The interpreter runs one program at a time.
+PATIENCE = 1 if INTERPRETING else 128
+
+
+def _blocks(problem: RowProblem, arguments: dict[str, Any]) -> int:
+    return problem.rows.batch * -(-problem.rows.rows // arguments["ROWS"])
+
+
+def _launch_by_rows(problem: RowProblem, kernel: Any) -> None:
+    rows = problem.rows
+    kernel[lambda meta: (_blocks(problem, meta),)](**problem.inputs, out=rows.operands["out"], shape=rows.shape)
+
+
+def _launch_split(problem: RowProblem, reduce: Any, write: Any) -> None:
+    rows = problem.rows
+    chosen = reduce[lambda meta: (_blocks(problem, meta) * meta["PARTS"],)](**problem.inputs, shape=rows.shape)
+    per_row = problem.template == "logsumexp"
+    same = ("partials", "ROWS", "PARTS", "num_warps") + (() if per_row else ("TILE",))
+    write[(_blocks(problem, chosen) * (1 if per_row else chosen["PARTS"]),)](
+        **problem.inputs, out=rows.operands["out"], shape=rows.shape, **{name: chosen[name] for name in same}
+    )
+
+
+def _launch_shared(problem: RowProblem, kernel: Any) -> None:
+    rows = problem.rows
+    kernel[lambda meta: (_blocks(problem, meta) * meta["slots"].shape[1],)](
+        **problem.inputs, out=rows.operands["out"], shape=rows.shape, patience=PATIENCE
+    )
+
+
+def _partials(dtype: torch.dtype, arguments: dict[str, Any]) -> Buffer:
+    accumulator = torch.promote_types(dtype, torch.float32)
+    return Buffer((arguments["shape"].row_count(), 2, arguments["PARTS"]), accumulator)
+
+
+def _slots(arguments: dict[str, Any]) -> Buffer:
+    shape = arguments["shape"]
+    return Buffer((shape.row_count(), -(-shape.row_length() // arguments["TILE"])), torch.int64, zeroed=True)
+
+
+@cache
+def _decorated(space: Space, schedule: str) -> list[Any]:
+    """The schedule's kernels under the configs that suit a bucket, or none if no config does."""
+    if not (offered := getattr(configs, schedule)(space)):
+        return []
+    dtype = short_name(space.dtype)
+    module = importlib.import_module(f"kgen.generated.{space.template}_{dtype}")
+
+    def kernel(name: str) -> Any:
+        return getattr(module, f"{space.template}_{'inner' if space.inner else 'non_inner'}_{name}_{dtype}")
+
+    tuned = autotune(offered, key=[])
+    if schedule == "split":
+        with_partials = heuristics({"partials": partial(_partials, space.dtype)})
+        return [tuned(with_partials(kernel("split_reduce"))), kernel("split_write")]
+    if schedule == "shared":
+        return [tuned(heuristics({"slots": _slots})(kernel("shared")))]
+    return [tuned(kernel(schedule))]
+
+
+def _variant(inner: bool, schedule: str, launch: Callable[..., None]) -> Variant:
+    def kernels(problem: RowProblem) -> list[Any]:
+        return _decorated(Space.of(problem), schedule)
+
+    name = f"{'inner' if inner else 'non_inner'}_{schedule}"
+    return Variant(name, kernels, launch, supports=lambda problem: problem.rows.inner == inner and bool(kernels(problem)))
+
+
+# The first that supports a problem is the best guess. Shared is never that: its rounding can depend on timing.
+_LAUNCHES: dict[str, Callable[..., None]] = {
+    "one_tile": _launch_by_rows,
+    "split": _launch_split,
+    "online": _launch_by_rows,
+    "shared": _launch_shared,
+}
+VARIANTS = [_variant(inner, schedule, launch) for inner in (True, False) for schedule, launch in _LAUNCHES.items()]

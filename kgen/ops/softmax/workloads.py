@@ -1,0 +1,37 @@
+"""The inputs that `kgen tune` prepares for and `kgen bench` measures."""
+
+import torch
+
+from kgen.autotune import Workload
+
+# Small enough for the interpreter.
+SMALL_SHAPES = [((8, 128), -1), ((8, 300), -1), ((2, 40, 16), 1)]
+
+MODEL_SHAPES = [
+    # Attention scores and hidden sizes.
+    ((1048576, 64), -1),
+    ((302592, 197), -1),
+    ((65536, 1024), -1),
+    ((16384, 4096), -1),
+    # Vocabularies in training: Llama 2, GPT-2, Llama 3, Gemma 3.
+    ((4096, 32000), -1),
+    ((4096, 50257), -1),
+    ((2048, 128256), -1),
+    ((1024, 262144), -1),
+    # Few rows, as in decoding.
+    ((1, 128256), -1),
+    ((32, 128256), -1),
+    ((1, 16777216), -1),
+    # Classes over pixels, and other reductions across memory.
+    ((16, 21, 262144), 1),
+    ((32, 150, 16384), 1),
+    ((64, 1024, 1024), 1),
+    ((8192, 8192), 0),
+    ((4194304, 8), 0),
+]
+
+WORKLOADS = [
+    Workload(shape, dtype, dim)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32)
+    for shape, dim in SMALL_SHAPES + MODEL_SHAPES
+]

@@ -1,0 +1,1 @@
+"""`@triton.jit` helpers that the generated kernels share."""

@@ -1,0 +1,60 @@
+"""Passes statistics between the programs that share a row: across two launches, or within one."""
+
+import triton
+import triton.language as tl
+
+FOREVER = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def save_part(partials, rows, part, stats, PARTS: tl.constexpr):
+    """`partials` is [rows, statistics, PARTS]."""
+    for index in tl.static_range(len(stats)):
+        tl.store(partials + (rows.number * len(stats) + index) * PARTS + part, stats[index], rows.live)
+
+
+@triton.jit
+def load_parts(partials, rows, STATS: tl.constexpr, PARTS: tl.constexpr):
+    parts = ()
+    for index in tl.static_range(STATS):
+        place = (rows.number * STATS + index) * PARTS + tl.arange(0, PARTS)[None, :]
+        parts = parts + (tl.load(partials + place, rows.live, 0.0),)
+    return parts
+
+
+@triton.jit
+def publish(slots, rows, parts, part, stats):
+    """Puts one or two float32 statistics into a slot of the zeroed int64 [rows, parts].
+
+    A slot is written whole, so it is its own flag and needs no fence. It is never 0: a maximum of 0 comes with a
+    total of at least 1, and a lone statistic is paired with a 1.
+    """
+    bits = stats[0].to(tl.uint32, bitcast=True).to(tl.int64) << 32
+    if len(stats) == 2:
+        bits |= stats[1].to(tl.uint32, bitcast=True).to(tl.int64)
+    else:
+        bits |= 1
+    tl.atomic_xchg(slots + rows.number * parts + part, bits, rows.live, sem="relaxed")
+
+
+@triton.jit
+def poll(slots, rows, parts, patience, LANES: tl.constexpr):
+    """Reads the rows' slots until all are filled, `patience` times at most. Returns them, and whether any is missing.
+
+    [ROWS, LANES] must have an element for every thread. A smaller tile is read by each warp for itself, and the warps
+    could then disagree about what is missing.
+    """
+    lanes = tl.arange(0, LANES)[None, :]
+    place, live = slots + rows.number * parts + lanes, rows.live & (lanes < parts)
+    seen = tl.full(place.shape, 0, tl.int64)
+    missing, polls = 1, 0
+    while (missing != 0) & (polls < patience):
+        seen = tl.load(place, live, 1, volatile=True)
+        missing = tl.max(tl.max((seen == 0).to(tl.int32), 1), 0)
+        polls += 1
+    return seen, missing != 0
+
+
+@triton.jit
+def unpack(seen):
+    return (seen >> 32).to(tl.int32).to(tl.float32, bitcast=True), seen.to(tl.int32).to(tl.float32, bitcast=True)

@@ -1,0 +1,154 @@
+"""Addresses tiles of tensors of any rank and strides.
+
+A *row* is the set of elements that reduce to one value, whichever way they lie in memory, and a *tile* is
+[ROWS, TILE] of them. The dimensions that are not reduced are the `rows` axis, which a tile spans, and the `batch`.
+
+Sizes and strides arrive *tagged*. Triton compiles again when an integer becomes 1 or a multiple of 16, and has no way
+to turn that off inside a tuple. So the host doubles each number, and adds 1 unless it vouches for a multiple of 8.
+Triton then learns the alignment that makes accesses 16 bytes wide, and nothing that would differ within a bucket.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+VECTOR = 8
+PEEL = tl.constexpr(16)
+
+
+def tag(number: int, aligned: bool = False) -> int:
+    return 2 * number + (not aligned)
+
+
+def tag_constant(number: int) -> Any:
+    return tl.constexpr(2 * number)
+
+
+class Shape(NamedTuple):
+    batch: tuple[Any, ...]
+    rows: Any
+    reduced: tuple[Any, ...]
+    n: Any
+    """The length of a row: the product of `reduced`."""
+
+    def row_count(self) -> int:
+        return math.prod(size >> 1 for size in (*self.batch, self.rows))
+
+    def row_length(self) -> int:
+        return self.n >> 1
+
+
+class Operand(NamedTuple):
+    ptr: Any
+    row_strides: tuple[Any, ...]
+    """For `Shape.batch`, then for `Shape.rows`."""
+    reduced_strides: tuple[Any, ...]
+    PEELED: Any
+    """Rows start off the 16-byte grid. Tiles cover each row's aligned middle, and `ends_of` the rest."""
+
+
+class Rows(NamedTuple):
+    """One program's rows. Each field is a scalar or [ROWS, 1]."""
+
+    position: Any
+    number: Any
+    live: Any
+    head: Any
+    """Elements before the first tile."""
+    body: Any
+    """Elements that the tiles cover."""
+
+
+class Tile(NamedTuple):
+    rows: Any
+    position: Any
+    live: Any
+
+
+@triton.jit
+def per_row(VALUE: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr):
+    """A value for each row is [ROWS, 1], or a scalar if ROWS is 1.
+
+    A scalar has no layout among the threads. A [1, 1] has, and Triton may shuffle a whole tile to match it.
+    """
+    return tl.full([ROWS, 1] if ROWS > 1 else [], VALUE, DTYPE)
+
+
+@triton.jit
+def row_max(tile):
+    return tl.max(tile, 1, keep_dims=True) if tile.shape[0] > 1 else tl.max(tl.max(tile, 1), 0)
+
+
+@triton.jit
+def row_sum(tile):
+    return tl.sum(tile, 1, keep_dims=True) if tile.shape[0] > 1 else tl.sum(tl.sum(tile, 1), 0)
+
+
+@triton.jit
+def unravel(index, sizes):
+    position = ()
+    for dim in tl.static_range(len(sizes) - 1, 0, -1):
+        position = (index % (sizes[dim] >> 1),) + position
+        index = index // (sizes[dim] >> 1)
+    return (index,) + position
+
+
+@triton.jit
+def offset(position, strides):
+    total = position[0].to(tl.int64) * (strides[0] >> 1)
+    for dim in tl.static_range(1, len(strides)):
+        total = total + position[dim].to(tl.int64) * (strides[dim] >> 1)
+    return total
+
+
+@triton.jit
+def locate(block, shape, operand, ROWS: tl.constexpr):
+    """The `block`th group of ROWS rows. Peeled operands all have the same heads, so any one will do."""
+    count, n = shape.rows >> 1, shape.n >> 1
+    blocks = (count + ROWS - 1) // ROWS
+    batch = block // blocks
+    row = (block - batch * blocks) * ROWS
+    if ROWS > 1:
+        row += tl.arange(0, ROWS)[:, None]
+    position = unravel(batch, shape.batch) + (row,)
+    if operand.PEELED:
+        head = (-offset(position, operand.row_strides) & (PEEL - 1)).to(tl.int32)
+        body = (n - head) // PEEL * PEEL
+    else:
+        head, body = n * 0, n
+    return Rows(position, batch.to(tl.int64) * count + row, row < count, head, body)
+
+
+@triton.jit
+def tile_count(shape, TILE: tl.constexpr):
+    return ((shape.n >> 1) + TILE - 1) // TILE
+
+
+@triton.jit
+def tile_of(rows, shape, index, TILE: tl.constexpr):
+    columns = index * TILE + tl.arange(0, TILE)[None, :]
+    return Tile(rows, unravel(columns, shape.reduced), rows.live & (columns < rows.body))
+
+
+@triton.jit
+def ends_of(rows, shape):
+    """What peeling leaves: fewer than PEEL elements before the tiles, and as many after."""
+    lanes = tl.arange(0, 2 * PEEL)[None, :] - PEEL
+    columns = tl.where(lanes < 0, lanes, rows.body + lanes)
+    return Tile(rows, (columns,), rows.live & (columns >= -rows.head) & (columns < (shape.n >> 1) - rows.head))
+
+
+@triton.jit
+def pointers(operand, tile):
+    start = offset(tile.rows.position, operand.row_strides)
+    if operand.PEELED:
+        start = (start + PEEL - 1) // PEEL * PEEL
+    return operand.ptr + start + offset(tile.position, operand.reduced_strides)
+
+
+@triton.jit
+def row_pointers(operand, rows):
+    """For an operand with one value per row."""
+    return operand.ptr + offset(rows.position, operand.row_strides)
