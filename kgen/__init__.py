@@ -4,16 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kgen.ops import explain, log_softmax, logsumexp, softmax
+    from kgen.ops.registry import explain
+    from kgen.ops.softmax.functions import log_softmax, logsumexp, softmax
 
 __all__ = ["explain", "log_softmax", "logsumexp", "softmax"]
+
+_MODULES = {
+    "explain": "kgen.ops.registry",
+    "log_softmax": "kgen.ops.softmax.functions",
+    "logsumexp": "kgen.ops.softmax.functions",
+    "softmax": "kgen.ops.softmax.functions",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `kgen cache` and `kgen generate` import neither torch nor Triton.
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'kgen' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module("kgen.ops"), name)
+    value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
     return value
 
 

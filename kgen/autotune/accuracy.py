@@ -18,7 +18,7 @@ class Expectation:
             _errors(native, exact) for native, exact in zip(as_tuple(reference(*args)), self._exact, strict=True)
         ]
 
-    def fault(self, outputs: Sequence[torch.Tensor]) -> str | None:
+    def fault(self, outputs: Sequence[torch.Tensor], slack: float = 1) -> str | None:
         for output, exact, torch_errors in zip(outputs, self._exact, self._torch_errors, strict=True):
             if output.shape != exact.shape:
                 return f"its shape is {list(output.shape)}, and the reference's {list(exact.shape)}"
@@ -31,7 +31,7 @@ class Expectation:
                 return "it differs where the reference is infinite or NaN"
             limits = torch.finfo(output.dtype)
             step = exact.masked_fill(special, 0).abs().clamp(min=limits.tiny) * limits.eps
-            allowed = 2 * torch_errors + ROUNDING_STEPS.get(output.dtype, 1) * _norms(step)
+            allowed = slack * (2 * torch_errors + ROUNDING_STEPS.get(output.dtype, 1) * _norms(step))
             errors = _errors(output, exact)
             if not (errors <= allowed).all():
                 return f"its error is {(errors / allowed).max():.3g} times what is allowed"

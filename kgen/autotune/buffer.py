@@ -11,7 +11,7 @@ from kgen.dtypes import short_name
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Stands for a tensor while an operator plans its launches. It answers as a tensor does, so heuristics work on it."""
+    """Stands for a tensor while an operator plans its launches. Heuristics can read it as they would the tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -43,7 +43,9 @@ class Buffer:
 
     def __str__(self) -> str:
         text = f"{short_name(self.dtype)}{list(self.shape)}"
-        return text if strides_of(self) == contiguous_strides(self.shape) else f"{text} strides {list(strides_of(self))}"
+        return (
+            text if strides_of(self) == contiguous_strides(self.shape) else f"{text} strides {list(strides_of(self))}"
+        )
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

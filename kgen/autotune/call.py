@@ -53,7 +53,7 @@ class Call:
     def load(self) -> Launcher | None:
         """Compiles and loads for the current GPU, and raises if the kernel cannot run there."""
         binary = self.compile()
-        return None if binary is None else compat.launcher(binary)
+        return None if binary is None else Launcher(binary)
 
     def launch(self) -> Any:
         """Launches through Triton."""
@@ -75,7 +75,8 @@ def evaluate_grid(grid: Any, arguments: Arguments) -> Grid:
     sizes = grid(arguments) if callable(grid) else grid
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"a grid has one to three sizes, not {sizes}")
-    return (*sizes, 1, 1)[:3]
+    x, y, z, *_ = *sizes, 1, 1
+    return x, y, z
 
 
 @cache

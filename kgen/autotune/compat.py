@@ -25,8 +25,10 @@ KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
 deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
+PROFILER_HOOKS: list[Any] = triton.knobs.runtime.launch_enter_hook.calls
+"""While Proton or another profiler has a hook here, launches must go through Triton."""
+
 Grid = tuple[int, int, int]
-Launcher = Callable[[Grid, Sequence[Any]], None]
 
 
 def in_forward_mode_ad() -> bool:
@@ -37,24 +39,26 @@ def current_gpu() -> int:
     return torch._C._cuda_getDevice()
 
 
-def launcher(binary: Any) -> Launcher:
-    """Loads a compiled kernel on the current GPU. The launcher takes every parameter's value, constexprs too."""
-    run, active = binary.run, driver.active
-    device, current_stream = active.get_current_device(), active.get_current_stream
-    function, metadata, runtime = binary.function, binary.packed_metadata, triton.knobs.runtime
-    flags: tuple[Any, ...] = ()
-    if _C_LAUNCHER_HAS_RUN and hasattr(run, "launch") and not (run.global_scratch_size or run.profile_scratch_size):
-        run, flags = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
-    handles = (function, *flags, metadata, None, None, None)
+class Launcher:
+    """A compiled kernel, loaded on the current GPU. It is run as `run(*grid, stream(), *handles, *values)`.
 
-    def launch(grid: Grid, values: Sequence[Any]) -> None:
-        hook = runtime.launch_enter_hook
-        if getattr(hook, "calls", hook):  # a profiler is listening
-            binary[grid](*values)
+    `values` has one for every parameter, constexprs too, and a pointer may be a tensor or an address.
+    """
+
+    def __init__(self, binary: Any) -> None:
+        run, active = binary.run, driver.active
+        flags: tuple[Any, ...] = ()
+        if _C_LAUNCHER_HAS_RUN and hasattr(run, "launch") and not (run.global_scratch_size or run.profile_scratch_size):
+            run, flags = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
+        self.binary, self.run = binary, run
+        self.stream = partial(active.get_current_stream, active.get_current_device())
+        self.handles = (binary.function, *flags, binary.packed_metadata, None, None, None)
+
+    def __call__(self, grid: Grid, values: Sequence[Any]) -> None:
+        if PROFILER_HOOKS:
+            self.binary[grid](*values)
         else:
-            run(*grid, current_stream(device), *handles, *values)
-
-    return launch
+            self.run(*grid, self.stream(), *self.handles, *values)
 
 
 def allocator(
@@ -70,8 +74,31 @@ def allocator(
 def start_compiler(pool: Executor) -> None:
     """Does Triton's two slow first-use steps side by side, and once instead of in every thread."""
     hashed = pool.submit(triton_key)
-    driver.active.get_current_target()
+    current_target()
     hashed.result()
+
+
+def current_target() -> Any:
+    return driver.active.get_current_target()
+
+
+class CompileOnlyDriver:
+    """Lets Triton compile for `target` in a process that never touches a GPU."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def activate(self) -> None:
+        driver.set_active(self)
+
+    def get_current_target(self) -> Any:
+        return self.target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        return 0
 
 
 def _mend_interpreter_loops() -> None:

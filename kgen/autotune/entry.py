@@ -52,7 +52,13 @@ def _is_replayable(call: Call) -> bool:
 
 def _replay_of(call: Call, binary: Any) -> Replay:
     """Holds none of the caller's tensors."""
-    kernel, names, defaults, supplied, hooks = call.kernel, call.kernel.arg_names, call.defaults, call.supplied, call.hooks
+    kernel, names, defaults, supplied, hooks = (
+        call.kernel,
+        call.kernel.arg_names,
+        call.defaults,
+        call.supplied,
+        call.hooks,
+    )
     if binary is None:  # the interpreter
 
         def interpret(grid: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
@@ -61,7 +67,7 @@ def _replay_of(call: Call, binary: Any) -> Replay:
 
         return interpret
 
-    launch, device = compat.launcher(binary), device_of(call.given.values())
+    launch, device = compat.Launcher(binary), device_of(call.given.values())
     watched, has_tensors = gpu_to_watch(device), any(True for _ in tensors_in(call.given.values()))
 
     def replay(grid: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:

@@ -38,11 +38,13 @@ class Explanation:
 
 
 def explain_task(task: OperatorTask) -> Explanation:
-    operator, *bucket = task.bucket
-    explanation = partial(Explanation, operator, identify(task.device).name, *bucket)
+    operator, dtype, layout, sizes = task.bucket
+    explanation = partial(Explanation, operator, identify(task.device).name, dtype, layout, sizes)
 
     def running(status: Status, reason: str, candidate: Candidate, record: Record | None = None) -> Explanation:
-        return explanation(status, reason, candidate.variant, json.loads(candidate.config), record and record.id)
+        return explanation(
+            status, reason, candidate.variant, json.loads(candidate.config), record.id if record else None
+        )
 
     if goes_to_torch(task.device):
         reason = f"{task.device.type} tensors go to torch; TRITON_INTERPRET=1 runs the kernels on CPU tensors"

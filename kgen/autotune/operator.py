@@ -3,18 +3,19 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from kgen.autotune.buffer import Buffer, buffer_of
 from kgen.autotune.candidates import Candidate
+from kgen.autotune.compat import any_autocast, deterministic, in_forward_mode_ad
 from kgen.autotune.declaration import Problem, Variant, Workload
 from kgen.autotune.device import device_of, goes_to_torch, made_current, tensors_in
 from kgen.autotune.operator_task import OperatorTask
 from kgen.autotune.plan import Plan
 from kgen.autotune.selection import Selector
-from kgen.autotune.signature import remember, signature
+from kgen.autotune.signature import ALIGNMENT, remember, signature
 
-Part = tuple[Sequence[Any], Sequence[torch.Tensor]]
+Part = tuple[Sequence[Any], Sequence[Tensor]]
 
 
 class Operator:
@@ -40,7 +41,7 @@ class Operator:
         reference: Callable[..., Any],
         workloads: Sequence[Workload] = (),
         arguments: Callable[[Workload], Sequence[Any]] = lambda workload: (Buffer(workload.shape, workload.dtype),),
-        sample: Callable[[Sequence[Any], Sequence[torch.Tensor]], Iterable[Part]] = lambda *whole: [whole],
+        sample: Callable[[Sequence[Any], Sequence[Tensor]], Iterable[Part]] = lambda *whole: [whole],
         condition: Callable[..., object] = lambda *args: None,
     ) -> None:
         names = [variant.name for variant in variants]
@@ -53,20 +54,46 @@ class Operator:
 
     def __call__(self, *args: Any) -> Any:
         key = signature(args)
-        return (self._plans.get(key) or self._plan(key, args))(args)
+        return (self._plans.get(key) or _new_plan(self, args, self._plans, key))(args)
 
-    def _plan(self, key: Hashable, args: Sequence[Any]) -> Plan:
-        task = task_for(self, args)
-        if goes_to_torch(task.device):
-            return lambda args: self.reference(*args)
-        if task.is_empty:
-            return task.plan(Candidate("", (), ()))
-        with made_current(task.device):
-            choice = self._selector.choose(task)
-            plan = task.plan(choice.candidate)
-        if choice.settled:
-            remember(self._plans, key, plan)
-        return plan
+
+def shortcut(operator: Operator, *rest: Any) -> Callable[[Any, Any], Any]:
+    """`operator(tensor, dim, *rest)` a microsecond sooner, which is a tenth of a small call.
+
+    It gives None for anything but an integer and a plain GPU tensor on which autograd and autocast have no say.
+    """
+    plans: dict[Hashable, Plan] = {}
+
+    def call(tensor: Any, dim: Any) -> Any:
+        if type(tensor) is not Tensor or type(dim) is not int or tensor.requires_grad or tensor.is_neg():
+            return None
+        if any_autocast() or in_forward_mode_ad():
+            return None
+        try:
+            address = tensor.data_ptr() % ALIGNMENT
+            key = tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address, dim, deterministic()
+        except RuntimeError:  # sparse, nested or wrapped
+            return None
+        args = (tensor, dim) + rest  # noqa: RUF005 (quicker)
+        if plan := plans.get(key):
+            return plan(args)
+        return _new_plan(operator, args, plans, key)(args) if tensor.is_cuda else None
+
+    return call
+
+
+def _new_plan(operator: Operator, args: Sequence[Any], plans: dict[Hashable, Plan], key: Hashable) -> Plan:
+    task = task_for(operator, args)
+    if goes_to_torch(task.device):
+        return lambda args: operator.reference(*args)
+    if task.is_empty:
+        return task.plan(Candidate("", (), ()))
+    with made_current(task.device):
+        choice = operator._selector.choose(task)
+        plan = task.plan(choice.candidate)
+    if choice.settled:
+        remember(plans, key, plan)
+    return plan
 
 
 def task_for(operator: Operator, args: Sequence[Any]) -> OperatorTask:
@@ -74,5 +101,5 @@ def task_for(operator: Operator, args: Sequence[Any]) -> OperatorTask:
         raise ValueError(f"{operator.name} got tensors on {' and '.join(sorted(map(str, devices)))}")
     if any(isinstance(value, tuple) and list(tensors_in(value)) for value in args):
         raise TypeError(f"{operator.name} takes tensors as arguments of their own, not in a tuple")
-    buffers = [buffer_of(value) if isinstance(value, torch.Tensor) else value for value in args]
+    buffers = [buffer_of(value) if isinstance(value, Tensor) else value for value in args]
     return OperatorTask(operator, buffers, device_of(args))

@@ -26,7 +26,7 @@ def make_plan(candidate: Candidate, args: Sequence[Any], outputs: Sequence[Buffe
     def plan(args: Sequence[Any]) -> Any:
         slots = [*args]
         for allocate in allocators:
-            slots.append(allocate())  # noqa: PERF401 (a comprehension is a function call before Python 3.12)
+            slots.append(allocate())
         for step in steps:
             step(slots)
         return slots[first] if count == 1 else tuple(slots[first : first + count])
@@ -67,27 +67,32 @@ def _leading(value: Any) -> Any:
 
 
 def _make_step(call: Call, slot_of: dict[Buffer, int]) -> Step:
-    launch = call.load()
+    launch, through_triton = call.load(), partial(_launch_through_triton, call, slot_of)
     if launch is None or call.hooks:
-        return partial(_launch_through_triton, call, slot_of)
+        return through_triton
 
     arguments = call.arguments
-    grid, template = evaluate_grid(call.grid, arguments), [arguments[name] for name in call.kernel.arg_names]
-    # For each pointer: its place among the parameters, its slot, and the rest of the tuple that it leads, if any.
+    grid, parameters = evaluate_grid(call.grid, arguments), [arguments[name] for name in call.kernel.arg_names]
+    template: list[Any] = [*grid, "stream", *launch.handles, *parameters]
+    # For each pointer: its place in the template, its slot, and the rest of the tuple that it leads, if any.
     pointers = [
         (place, slot_of[buffer], None if buffer is value else value[1:])
         for place, value in enumerate(template)
         if isinstance(buffer := _leading(value), Buffer)
     ]
-    if _count_buffers(tuple(template)) != len(pointers):
-        return partial(_launch_through_triton, call, slot_of)
+    if _count_buffers(tuple(parameters)) != len(pointers):
+        return through_triton
+    run, stream, profiler_hooks = launch.run, launch.stream, compat.PROFILER_HOOKS
 
     def step(slots: Sequence[Any]) -> None:
+        if profiler_hooks:
+            return through_triton(slots)
         values = template.copy()
+        values[3] = stream()
         for place, slot, rest in pointers:
             address = slots[slot].data_ptr()
-            values[place] = address if rest is None else (address, *rest)
-        launch(grid, values)
+            values[place] = address if rest is None else (address,) + rest  # noqa: RUF005 (quicker)
+        return run(*values)
 
     return step
 

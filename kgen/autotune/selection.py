@@ -51,7 +51,8 @@ class Selector:
     def __init__(self) -> None:
         self._winners: dict[tuple[Bucket, Gpu], Winner] = {}
 
-    def choose(self, task: Task) -> Choice:
+    def choose(self, task: Task, *, must_tune: bool = False) -> Choice:
+        """With `must_tune`, running out of memory is an error, and not a reason to guess."""
         if compat.deterministic():
             return Choice(_first_that_loads(task))
         if (choice := self.recall(task)) and load_error(choice.candidate) is None:
@@ -69,6 +70,8 @@ class Selector:
             try:
                 return self.tune(task, overwrite=record is not None)
             except torch.OutOfMemoryError:
+                if must_tune:
+                    raise
                 message = f"kgen has no memory to tune {task.bucket.operator} on {task.summary()}, and runs it untuned"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
                 return self._keep(task, Choice(_first_that_loads(task)))
@@ -79,7 +82,7 @@ class Selector:
         if winner is None or winner.variant not in task.walks:
             return None
         candidate = candidate_with(winner.variant, task.walks[winner.variant], winner.configs)
-        return candidate and Choice(candidate, winner.record)
+        return Choice(candidate, winner.record) if candidate else None
 
     def tune(self, task: Task, *, overwrite: bool) -> Choice:
         with _contest_lock, torch.no_grad(), torch.autocast(task.device.type, enabled=False):

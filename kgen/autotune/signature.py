@@ -24,13 +24,13 @@ class NoSignature(TypeError):
 
 
 def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
-    key: list[Hashable] = [deterministic()]
+    key: list[Any] = [deterministic()]
     for value in values:
         kind = type(value)
         if value is None or kind is int:
             key.append(value)
         elif kind is Tensor or isinstance(value, Tensor):
-            key += kind, value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT
+            key += kind, value.shape, value.stride(), value.dtype, value.get_device(), value.data_ptr() % ALIGNMENT
         else:
             key += kind, _exactly(value)
     return tuple(key)

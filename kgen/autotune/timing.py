@@ -15,7 +15,7 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda" and not INTERPRETING
         if self.on_gpu:
-            # Writing this empties L2, and keeps the GPU busy while the host queues the call, so host time is not counted.
+            # Writing this empties L2, and keeps the GPU busy while the host queues the call.
             size = max(256 << 20, 4 * torch.cuda.get_device_properties(device).L2_cache_size)
             self._flush = torch.empty(size // 4, dtype=torch.int32, device=device)
 

@@ -54,3 +54,14 @@ class Record:
     """The arguments that the trials ran on."""
     tuned_at: str
     id: int | None = None
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Selects records. A field left as None selects all."""
+
+    operator: str | None = None
+    """`softmax` also selects `softmax.backward`."""
+    dtype: str | None = None
+    gpu: str | None = None
+    """Any part of the name, in either case."""

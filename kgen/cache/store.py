@@ -14,28 +14,9 @@ from typing import Any
 from sqlite_utils import Database
 
 from kgen.cache import schema
-from kgen.cache.records import Bucket, CacheError, Key, Record, Trial
+from kgen.cache.records import Bucket, CacheError, Filter, Key, Record, Trial
 
 BUSY_TIMEOUT_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Filter:
-    """Selects records. A field left as None selects all."""
-
-    operator: str | None = None
-    """`softmax` also selects `softmax.backward`."""
-    dtype: str | None = None
-    gpu: str | None = None
-    """Any part of the name, in either case."""
-
-    def as_sql(self) -> tuple[str, dict[str, Any]]:
-        return (
-            "(:operator IS NULL OR instr(operator || '.', :operator || '.') = 1)"
-            " AND (:dtype IS NULL OR instr(',' || dtype || ',', ',' || :dtype || ','))"
-            " AND (:gpu IS NULL OR instr(lower(gpu), lower(:gpu)))",
-            asdict(self),
-        )
 
 
 @dataclass(frozen=True)
@@ -54,7 +35,7 @@ class Store:
         return next(iter(self._select("id = :id", {"id": record_id})), None)
 
     def records(self, matching: Filter) -> list[Record]:
-        return self._select(*matching.as_sql())
+        return self._select(*_selected_by(matching))
 
     def trials(self, record: Record) -> list[Trial]:
         rows = self._query(
@@ -65,13 +46,18 @@ class Store:
 
     def counts(self, matching: Filter) -> list[dict[str, Any]]:
         """How many records and trials each GPU, operator and dtype has."""
-        where, values = matching.as_sql()
+        where, values = _selected_by(matching)
         return self._query(
             "SELECT gpu, operator, dtype, count(*) AS records,"
             " sum((SELECT count(*) FROM trials WHERE record_id = id)) AS trials"
             f" FROM records WHERE {where} GROUP BY 1, 2, 3 ORDER BY 1, 2, 3",
             values,
         )
+
+    def check_writable(self) -> None:
+        """Raises unless records can be saved. It creates the file."""
+        with self._connect(create=True) as db, _write_lock(db):
+            db.execute("DELETE FROM records WHERE 0")
 
     def save(self, record: Record, trials: Sequence[Trial], *, overwrite: bool = False) -> Record:
         """Returns the record that now stands: without `overwrite`, that of whoever wrote the key first."""
@@ -93,7 +79,7 @@ class Store:
         """Deletes records with their trials, and says how many."""
         if not self.records(matching):
             return 0
-        where, values = matching.as_sql()
+        where, values = _selected_by(matching)
         with self._connect() as db, _write_lock(db):
             return db.execute(f"DELETE FROM records WHERE {where}", values).rowcount
 
@@ -139,6 +125,15 @@ def _write_lock(db: Database) -> Iterator[None]:
     schema.migrate(db)
     yield
     db.commit()
+
+
+def _selected_by(matching: Filter) -> tuple[str, dict[str, Any]]:
+    return (
+        "(:operator IS NULL OR instr(operator || '.', :operator || '.') = 1)"
+        " AND (:dtype IS NULL OR instr(',' || dtype || ',', ',' || :dtype || ','))"
+        " AND (:gpu IS NULL OR instr(lower(gpu), lower(:gpu)))",
+        asdict(matching),
+    )
 
 
 def _equal_to(parts: Key | Bucket) -> tuple[str, dict[str, Any]]:

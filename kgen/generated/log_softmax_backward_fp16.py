@@ -49,7 +49,7 @@ def log_softmax_backward_inner_one_tile_fp16(
 @triton.jit
 def log_softmax_backward_inner_online_fp16(
     y, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program walks its rows with running statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
@@ -58,13 +58,13 @@ def log_softmax_backward_inner_online_fp16(
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, ends, "")
-    for index in tl.range(count, num_stages=STAGES):
+    for index in range(count):
         stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     if y.PEELED:
         stats = fold(stats, end_values)
         write(out, ends, end_values, stats)
     # Backwards, because what was read last is still in L2.
-    for step in tl.range(count, num_stages=STAGES):
+    for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
         write(out, tile, read(y, dy, tile, "evict_first"), stats)
 
@@ -124,16 +124,16 @@ def log_softmax_backward_non_inner_one_tile_fp16(
 @triton.jit
 def log_softmax_backward_non_inner_online_fp16(
     y, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program walks its rows with running statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     count = tiles.tile_count(shape, TILE)
     stats = sums.empty(ROWS, tl.float32)
-    for index in tl.range(count, num_stages=STAGES):
+    for index in range(count):
         stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     # Backwards, because what was read last is still in L2.
-    for step in tl.range(count, num_stages=STAGES):
+    for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
         write(out, tile, read(y, dy, tile, "evict_first"), stats)
 

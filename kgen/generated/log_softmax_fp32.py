@@ -48,7 +48,7 @@ def log_softmax_inner_one_tile_fp32(
 @triton.jit
 def log_softmax_inner_online_fp32(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program walks its rows with running statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
@@ -57,13 +57,13 @@ def log_softmax_inner_online_fp32(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
-    for index in tl.range(count, num_stages=STAGES):
+    for index in range(count):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     if x.PEELED:
         stats = fold(stats, end_values)
         write(out, ends, end_values, stats)
     # Backwards, because what was read last is still in L2.
-    for step in tl.range(count, num_stages=STAGES):
+    for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
         write(out, tile, read(x, tile, "evict_first"), stats)
 
@@ -123,16 +123,16 @@ def log_softmax_non_inner_one_tile_fp32(
 @triton.jit
 def log_softmax_non_inner_online_fp32(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program walks its rows with running statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
     stats = online.empty(ROWS, tl.float32)
-    for index in tl.range(count, num_stages=STAGES):
+    for index in range(count):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     # Backwards, because what was read last is still in L2.
-    for step in tl.range(count, num_stages=STAGES):
+    for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
         write(out, tile, read(x, tile, "evict_first"), stats)
 

@@ -52,7 +52,7 @@ def logsumexp_backward_inner_one_tile_bf16(
 @triton.jit
 def logsumexp_backward_inner_online_bf16(
     x, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program walks its rows with running statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
@@ -61,13 +61,13 @@ def logsumexp_backward_inner_online_bf16(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, dy, ends, "")
-    for index in tl.range(count, num_stages=STAGES):
+    for index in range(count):
         stats = fold(stats, read(x, dy, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     if x.PEELED:
         stats = fold(stats, end_values)
         write(out, ends, end_values, stats)
     # Backwards, because what was read last is still in L2.
-    for step in tl.range(count, num_stages=STAGES):
+    for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
         write(out, tile, read(x, dy, tile, "evict_first"), stats)
 
@@ -127,16 +127,16 @@ def logsumexp_backward_non_inner_one_tile_bf16(
 @triton.jit
 def logsumexp_backward_non_inner_online_bf16(
     x, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program walks its rows with running statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
     stats = online.empty(ROWS, tl.float32)
-    for index in tl.range(count, num_stages=STAGES):
+    for index in range(count):
         stats = fold(stats, read(x, dy, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     # Backwards, because what was read last is still in L2.
-    for step in tl.range(count, num_stages=STAGES):
+    for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
         write(out, tile, read(x, dy, tile, "evict_first"), stats)
 

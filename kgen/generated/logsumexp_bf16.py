@@ -44,7 +44,7 @@ def logsumexp_inner_one_tile_bf16(
 @triton.jit
 def logsumexp_inner_online_bf16(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program walks its rows with running statistics."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
@@ -53,7 +53,7 @@ def logsumexp_inner_online_bf16(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
-    for index in tl.range(count, num_stages=STAGES):
+    for index in range(count):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     if x.PEELED:
         stats = fold(stats, end_values)
@@ -107,13 +107,13 @@ def logsumexp_non_inner_one_tile_bf16(
 @triton.jit
 def logsumexp_non_inner_online_bf16(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program walks its rows with running statistics."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
     stats = online.empty(ROWS, tl.float32)
-    for index in tl.range(count, num_stages=STAGES):
+    for index in range(count):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     write(out, rows, stats)
 

@@ -1,6 +1,1 @@
-"""The operators' public functions."""
-
-from kgen.ops.registry import explain
-from kgen.ops.softmax.functions import log_softmax, logsumexp, softmax
-
-__all__ = ["explain", "log_softmax", "logsumexp", "softmax"]
+"""One module or folder per operator: its public function, autograd, variants, reference and workloads."""

@@ -9,10 +9,14 @@ from torch.compiler import is_dynamo_compiling
 
 from kgen.autotune import Operator, compat
 from kgen.autotune.device import goes_to_torch
-from kgen.autotune.operator import task_for
+from kgen.autotune.operator import shortcut, task_for
 from kgen.ops.softmax import gradients
 from kgen.ops.softmax.operators import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
 from kgen.ops.softmax.problems import HALVES, check_mask, logsumexp_dtype, needs_cast, plain_scale
+
+_plain_softmax = shortcut(SOFTMAX, None, None, None)
+_plain_log_softmax = shortcut(LOG_SOFTMAX, None)
+_plain_logsumexp = shortcut(LOGSUMEXP, False)
 
 
 def softmax(
@@ -29,8 +33,8 @@ def softmax(
     """
     if is_dynamo_compiling():
         return torch.compiler.disable(softmax)(input, dim, dtype, scale=scale, mask=mask)
-    if dtype is None and mask is None and _is_plain(input):
-        return SOFTMAX(input, dim, None, scale, None)
+    if dtype is None and scale is None and mask is None and (output := _plain_softmax(input, dim)) is not None:
+        return output
     input, dtype = _prepared("softmax", input, dtype)
     if mask is not None:
         check_mask(mask, input.shape)
@@ -42,8 +46,8 @@ def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) 
     """`torch.log_softmax`."""
     if is_dynamo_compiling():
         return torch.compiler.disable(log_softmax)(input, dim, dtype)
-    if dtype is None and _is_plain(input):
-        return LOG_SOFTMAX(input, dim, None)
+    if dtype is None and (output := _plain_log_softmax(input, dim)) is not None:
+        return output
     input, dtype = _prepared("log_softmax", input, dtype)
     return _run(LOG_SOFTMAX, gradients.LogSoftmax.apply, input, dim, dtype)
 
@@ -52,20 +56,13 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     """`torch.logsumexp`, over one dimension or several."""
     if is_dynamo_compiling():
         return torch.compiler.disable(logsumexp)(input, dim, keepdim)
-    if isinstance(dim, list):
-        dim = tuple(dim)
-    if _is_plain(input) and input.is_floating_point():
-        return LOGSUMEXP(input, dim, keepdim)
+    is_float = type(input) is Tensor and input.is_floating_point()
+    if is_float and keepdim is False and (output := _plain_logsumexp(input, dim)) is not None:
+        return output
     input, dtype = _prepared("logsumexp", input, None)
-    return _run(LOGSUMEXP, gradients.LogSumExp.apply, input.to(dtype or logsumexp_dtype(input.dtype)), dim, keepdim)
-
-
-def _is_plain(input: Any) -> bool:
-    return (
-        type(input) is Tensor
-        and input.is_cuda
-        and not (input.requires_grad or input.is_neg() or compat.any_autocast() or compat.in_forward_mode_ad())
-    )
+    if (dtype := dtype or logsumexp_dtype(input.dtype)) != input.dtype:
+        input = input.to(dtype)
+    return _run(LOGSUMEXP, gradients.LogSumExp.apply, input, tuple(dim) if isinstance(dim, list) else dim, keepdim)
 
 
 def _prepared(name: str, input: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype | None]:

@@ -83,9 +83,13 @@ def arrange(
         return ("inner" if name in along else "non-inner") + suffix
 
     first, kinds = full[0], {name: kind(name) for name in full}
-    inner = first in along or (first not in across and (rows is missing or reduced[-1].strides[first] < rows.strides[first]))
+    inner = first in along or (
+        first not in across and (rows is missing or reduced[-1].strides[first] < rows.strides[first])
+    )
     words = [kinds[first], *(f"{name}={kinds[name]}" for name in full if kinds[name] != kinds[first])]
-    words += [f"{label}_dims={len(group)}" for label, group in (("batch", batch), ("reduced", reduced)) if len(group) > 1]
+    words += [
+        f"{label}_dims={len(group)}" for label, group in (("batch", batch), ("reduced", reduced)) if len(group) > 1
+    ]
     n_aligned = bool(along & aligned)
     return Layout(
         batch=math.prod(axis.size for axis in batch),

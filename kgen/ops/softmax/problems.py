@@ -16,8 +16,8 @@ FLOATS = tuple(getattr(torch, dtype.full_name) for dtype in DTYPES.values())
 HALVES = (torch.float16, torch.bfloat16)
 
 # More rows than fill the GPU many times over do not change the winner, so they share a bucket.
-SATURATING_ELEMENTS, SATURATING_ROWS = 1 << 24, 1024
-MOST_ROWS_IN_A_TILE = 256
+SATURATING_ELEMENTS, SATURATING_PROGRAMS = 1 << 24, 1024
+MOST_ROWS_IN_A_TILE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,11 @@ class RowProblem(Problem):
 
 
 def softmax(
-    input: Buffer, dim: int = -1, dtype: torch.dtype | None = None, scale: float | None = None, mask: Buffer | None = None
+    input: Buffer,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    scale: float | None = None,
+    mask: Buffer | None = None,
 ) -> RowProblem:
     source = _as_read("softmax", input, dtype)
     buffers = {"x": source, "out": Buffer(input.shape, dtype or input.dtype)}
@@ -147,8 +151,11 @@ def _problem(
     del inputs["out"]
     words = [rows.name]
     words += [f"{name}:{short_name(buffer.dtype)}" for name, buffer in buffers.items() if buffer.dtype != dtype]
-    words += ["masked"] * ("mask" in buffers) + ["scaled"] * (inputs.get("scale") is not None and dtype != torch.float64)
-    enough_rows = max(SATURATING_ELEMENTS >> max(rows.n - 1, 0).bit_length(), SATURATING_ROWS * (1 if rows.inner else 64))
+    words += ["masked"] * ("mask" in buffers) + ["scaled"] * (
+        inputs.get("scale") is not None and dtype != torch.float64
+    )
+    enough_tiles = SATURATING_PROGRAMS * (MOST_ROWS_IN_A_TILE if rows.crosswise else 1)
+    enough_rows = max(enough_tiles, SATURATING_ELEMENTS >> max(rows.n - 1, 0).bit_length())
     sizes = {"n": rows.n, "rows": min(rows.batch * rows.rows, enough_rows), "run": min(rows.rows, MOST_ROWS_IN_A_TILE)}
     return RowProblem(
         dtype=dtype,

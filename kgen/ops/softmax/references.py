@@ -9,11 +9,17 @@ from kgen.ops.softmax.problems import needs_cast, wrap_dims
 
 
 def softmax(
-    input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, scale: float | None = None, mask: Tensor | None = None
+    input: Tensor,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    scale: float | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     if scale is None and mask is None:
         return torch.softmax(input, dim, dtype)
-    scores = _accumulating(input.to(dtype) if needs_cast(input.dtype, dtype) else input) * (1 if scale is None else scale)
+    scores = _accumulating(input.to(dtype) if needs_cast(input.dtype, dtype) else input) * (
+        1 if scale is None else scale
+    )
     if mask is not None:
         scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(scores.dtype)
     return torch.softmax(scores, dim).to(dtype or input.dtype)

@@ -79,7 +79,9 @@ def _variant(inner: bool, schedule: str, launch: Callable[..., None]) -> Variant
         return _decorated(Space.of(problem), schedule)
 
     name = f"{'inner' if inner else 'non_inner'}_{schedule}"
-    return Variant(name, kernels, launch, supports=lambda problem: problem.rows.inner == inner and bool(kernels(problem)))
+    return Variant(
+        name, kernels, launch, supports=lambda problem: problem.rows.inner == inner and bool(kernels(problem))
+    )
 
 
 # The first that supports a problem is the best guess. Shared is never that: its rounding can depend on timing.

@@ -1,0 +1,67 @@
+"""Tunes many workloads ahead of time."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kgen.autotune import compat, database
+from kgen.autotune.declaration import Workload
+from kgen.autotune.device import default_device
+from kgen.autotune.operator import Operator
+from kgen.autotune.operator_task import OperatorTask
+from kgen.autotune.selection import Choice
+
+# Starting the processes takes seconds. Fewer jobs than this compile sooner on the tuner's own threads.
+FEWEST_JOBS_FOR_PROCESSES = 5
+MOST_PROCESSES = 32
+
+
+@dataclass(frozen=True)
+class Job:
+    operator: Operator
+    workload: Workload
+
+    def task(self, device: torch.device | None = None) -> OperatorTask:
+        return OperatorTask(self.operator, self.operator.arguments(self.workload), device or default_device())
+
+    def is_tuned(self) -> bool:
+        return database.find(self.task().key) is not None
+
+    def tune(self, *, force: bool = False) -> Choice:
+        """Also compiles a winner that was tuned before, so that a later process has nothing left to do."""
+        task, selector = self.task(), self.operator._selector
+        return selector.tune(task, overwrite=True) if force else selector.choose(task, must_tune=True)
+
+
+def process_pool(size: int, initializer: Callable[..., None] | None = None, *initargs: Any) -> ProcessPoolExecutor:
+    workers = max(1, min(size, len(os.sched_getaffinity(0)), MOST_PROCESSES))
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer, initargs)
+
+
+def precompile(jobs: Sequence[Job], find_operator: Callable[[str], Operator]) -> Iterator[None]:
+    """Fills Triton's disk cache on all cores, and yields for each job done. Threads would queue for Triton's front end.
+
+    It is only a head start: whatever fails here is compiled again by the tuner, which says why.
+    """
+    if compat.INTERPRETING or len(jobs) < FEWEST_JOBS_FOR_PROCESSES:
+        return
+    pool = process_pool(len(jobs), compat.CompileOnlyDriver(compat.current_target()).activate)
+    try:
+        futures = [pool.submit(_compile, find_operator, job.operator.name, job.workload) for job in jobs]
+        for _ in as_completed(futures):
+            yield
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _compile(find_operator: Callable[[str], Operator], name: str, workload: Workload) -> None:
+    for candidate in Job(find_operator(name), workload).task(torch.device("cpu")).candidates:
+        for call in candidate.calls:
+            with suppress(Exception):
+                call.compile()

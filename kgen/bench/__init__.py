@@ -1,0 +1,1 @@
+"""Measures kgen beside its peers and the hardware's limit."""

@@ -1,0 +1,71 @@
+"""A benchmark's results, and the ratios drawn from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+
+LARGE_BYTES = 32 << 20
+"""From here on, a call is bound by memory and not by the launch."""
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: str
+    workload: str
+    input_bytes: int
+    variant: str
+    kgen: float
+    """Microseconds, as are `limit` and `peers`."""
+    limit_name: str
+    limit: float
+    peers: dict[str, float]
+    notes: dict[str, str] = field(default_factory=dict)
+    """Why a peer has no time: absent, unsupported, wrong or failed."""
+    extra_bytes: int = 0
+    """kgen's peak memory beyond its output."""
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the best peer."""
+        return min(self.peers.values()) / self.kgen if self.peers else None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Geometric means over an operator's cases. Above 1, kgen is faster."""
+
+    operator: str
+    over_peers: dict[str, float]
+    over_best_peer: float | None
+    worst_case: float | None
+    of_limit: float | None
+    """On the cases of 32 MiB and more."""
+
+
+def summarise(cases: Sequence[Case]) -> list[Summary]:
+    summaries = []
+    for operator in dict.fromkeys(case.operator for case in cases):
+        own = [case for case in cases if case.operator == operator]
+        peers = dict.fromkeys(peer for case in own for peer in case.peers)
+        speedups = [case.speedup for case in own if case.speedup]
+        of_limit = [case.limit / case.kgen for case in own if case.input_bytes >= LARGE_BYTES]
+        summaries.append(
+            Summary(
+                operator,
+                {peer: geometric_mean(c.peers[peer] / c.kgen for c in own if peer in c.peers) for peer in peers},
+                over_best_peer=geometric_mean(speedups) if speedups else None,
+                worst_case=min(speedups, default=None),
+                of_limit=geometric_mean(of_limit) if of_limit else None,
+            )
+        )
+    return summaries
+
+
+@dataclass(frozen=True)
+class Report:
+    gpu: str
+    versions: dict[str, str]
+    cases: list[Case]
+    summaries: list[Summary]
+    host_microseconds: dict[str, dict[str, float]]
+    """By operator and implementation, for a warm call on a tiny input."""

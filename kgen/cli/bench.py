@@ -1,0 +1,123 @@
+"""`kgen bench`."""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from kgen.bench.results import Report, Summary
+from kgen.cli.jobs import INTERPRETER_NOTICE, interpret_without_gpu, is_small, make_jobs
+from kgen.cli.options import json_option, workload_options
+from kgen.cli.output import microseconds, print_json, print_table, track
+from kgen.dtypes import short_name
+
+if TYPE_CHECKING:
+    from kgen.autotune import Operator, Workload
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+@click.command()
+@workload_options
+@json_option
+@click.option(
+    "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Also draw the results, to a .png, .svg or .pdf."
+)
+def bench(
+    operators: Sequence[str],
+    shapes: Sequence[tuple[int, ...]],
+    dim: int | None,
+    dtypes: Sequence[str],
+    as_json: bool,
+    plot: Path | None,
+) -> None:
+    """Time kgen, each installed peer and the hardware's limit.
+
+    Every result is checked first. What is not tuned yet is tuned. With no OP, all are measured.
+
+    \b
+      kgen bench softmax --plot softmax.png
+      kgen bench softmax --shape 2048x128256 --dtype bf16 --json
+    """
+    if plot:
+        _check_plot(plot)
+    jobs = make_jobs(operators, shapes, dim, dtypes, _cases)
+    from kgen.bench.run import run_benchmark
+
+    with redirect_stdout(sys.stderr):  # peers print
+        report = run_benchmark(jobs, track)
+    if as_json:
+        print_json(asdict(report))
+    else:
+        print_report(report)
+    if interpret_without_gpu():
+        click.echo(INTERPRETER_NOTICE, err=as_json)
+    if plot:
+        from kgen.bench.plot import draw
+
+        draw(report, plot)
+
+
+def _check_plot(path: Path) -> None:
+    """Before minutes of measuring, not after."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise click.UsageError("--plot needs matplotlib: pip install matplotlib")
+    if path.suffix.lower() not in PLOT_SUFFIXES or not path.parent.is_dir():
+        raise click.UsageError(f"--plot needs a {', '.join(PLOT_SUFFIXES)} file in a folder that exists, not {path}")
+
+
+def _cases(operator: "Operator") -> list["Workload"]:
+    """fp16 runs as bf16 does, and would only make the run longer. So would more dtypes for what is not softmax."""
+    dtypes = ("bf16", "fp32") if operator.name == "softmax" else ("bf16",)
+    return [work for work in operator.workloads if not is_small(work) and short_name(work.dtype) in dtypes]
+
+
+def print_report(report: Report) -> None:
+    click.echo(f"{report.gpu}; " + ", ".join(f"{name} {version}" for name, version in report.versions.items()))
+    for summary in report.summaries:
+        click.echo(f"\n{summary.operator}, in µs")
+        _print_cases(report, summary)
+        _print_summary(report, summary)
+
+
+def _print_cases(report: Report, summary: Summary) -> None:
+    cases = [case for case in report.cases if case.operator == summary.operator]
+    peers = list(dict.fromkeys(peer for case in cases for peer in (*case.peers, *case.notes)))
+    numeric = [cases[0].limit_name, "kgen", *peers, "vs best"]
+    rows = [
+        (
+            case.workload,
+            microseconds(case.limit),
+            microseconds(case.kgen),
+            *(microseconds(case.peers.get(peer)) or case.notes[peer].partition(":")[0] for peer in peers),
+            _ratio(case.speedup),
+            case.variant,
+        )
+        for case in cases
+    ]
+    print_table(["case", *numeric, "variant"], rows, numeric)
+    for case in cases:
+        for peer, note in case.notes.items():
+            if ":" in note:
+                click.echo(f"{peer} on {case.workload}: {note}")
+
+
+def _print_summary(report: Report, summary: Summary) -> None:
+    over_peers = ", ".join(f"{_ratio(ratio)} {peer}" for peer, ratio in summary.over_peers.items())
+    if over_peers:
+        click.echo(f"Geometric mean of kgen's speed: {over_peers}")
+        best, worst = _ratio(summary.over_best_peer), _ratio(summary.worst_case)
+        click.echo(f"Against the best peer of each case: {best}, at worst {worst}")
+    if summary.of_limit:
+        click.echo(f"On 32 MiB and more: {summary.of_limit:.0%} of the limit")
+    if host := report.host_microseconds.get(summary.operator):
+        click.echo("Host µs per call: " + ", ".join(f"{name} {time:.1f}" for name, time in host.items()))
+
+
+def _ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x"

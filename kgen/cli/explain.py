@@ -1,0 +1,41 @@
+"""`kgen explain`."""
+
+from dataclasses import asdict
+
+import click
+
+from kgen.cli.jobs import interpret_without_gpu
+from kgen.cli.options import json_option, parse_dtype, parse_shape
+from kgen.cli.output import print_json, printable
+from kgen.dtypes import DTYPES
+
+
+@click.command()
+@click.argument("operator", metavar="OP")
+@click.option("--shape", type=parse_shape, metavar="SHAPE", required=True, help="The input's shape, such as 8x300.")
+@click.option("--dim", default=-1, show_default=True, help="The dimension to reduce.")
+@click.option(
+    "--dtype", type=parse_dtype, metavar="DTYPE", default="fp32", show_default=True, help="The input's dtype."
+)
+@json_option
+def explain(operator: str, shape: tuple[int, ...], dim: int, dtype: str, as_json: bool) -> None:
+    """Say which variant and config a call would run, and why.
+
+    \b
+      kgen explain softmax --shape 4096x50257 --dtype bf16
+      kgen explain softmax.backward --shape 16x21x262144 --dim 1
+    """
+    interpret_without_gpu()
+    import torch
+
+    from kgen.autotune import Workload
+    from kgen.autotune.ahead import Job
+    from kgen.autotune.explanation import explain_task
+    from kgen.ops.registry import operator_named
+
+    workload = Workload(shape, getattr(torch, DTYPES[dtype].full_name), dim)
+    explanation = explain_task(Job(operator_named(operator), workload).task())
+    if as_json:
+        print_json(asdict(explanation))
+    else:
+        click.echo("\n".join(map(printable, str(explanation).splitlines())))

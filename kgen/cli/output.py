@@ -1,0 +1,55 @@
+"""Tables, JSON and progress bars. Markup is off, so that no name or note is read as any."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+
+
+def _console(*, stderr: bool = False) -> Console:
+    # In a pipe or a file, a row stays on one line.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 1000
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequence[str] = ()) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        table.add_column(header, justify="right" if header in numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    _console().print(table)
+
+
+def printable(value: Any) -> str:
+    """Text from a database must not steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(value))
+
+
+def microseconds(value: float | None) -> str:
+    return "" if value is None else f"{value:.1f}"
+
+
+def track(steps: Iterable[Any], total: int, label: str) -> Iterator[Any]:
+    """A progress bar on standard error, which goes when it is done."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console = _console(stderr=True)
+    # Drawn between steps only: a thread that redraws would disturb the timings.
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        bar.refresh()
+        for step in steps:
+            yield step
+            bar.update(task, advance=1, refresh=True)

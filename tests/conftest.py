@@ -1,0 +1,46 @@
+"""The suite runs on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+# Triton either interprets or compiles in one process, so tests/offline gets a process of its own: see test_offline.py.
+OFFLINE = "KGEN_TEST_OFFLINE" in os.environ
+collect_ignore = [] if OFFLINE else ["offline"]
+
+if not OFFLINE and not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def cache_file(tmp_path, monkeypatch):
+    path = tmp_path / "records.db"
+    monkeypatch.setenv("KGEN_CACHE", str(path))
+    torch.manual_seed(0)
+    return path
+
+
+@pytest.fixture
+def store(cache_file):
+    from kgen.cache.store import Store
+
+    return Store(cache_file)
+
+
+@pytest.fixture
+def contests(monkeypatch):
+    """The buckets that get tuned during the test."""
+    from kgen.autotune import selection
+
+    held, hold = [], selection.hold_contest
+    monkeypatch.setattr(selection, "hold_contest", lambda task: held.append(task.bucket) or hold(task))
+    return held
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -1,0 +1,163 @@
+import json
+import shutil
+
+import pytest
+from click.testing import CliRunner
+from helpers import ON_GPU, python
+from test_cache import RECORD, TRIALS, with_key
+
+from kgen.cli import main
+from kgen.cli.options import parse_dtype, parse_shape
+from kgen.templates import render
+
+
+def kgen(*args, code=0):
+    result = CliRunner().invoke(main, args, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def as_json(*args):
+    return json.loads(kgen(*args, "--json").stdout)
+
+
+def test_tune_list_explain_and_resume():
+    def run(*args):
+        return python("-m", "kgen", *args, env={"TRITON_INTERPRET": None}).stdout
+
+    workload = "--shape", "3,50", "--dtype", "torch.bfloat16"
+    first = run("tune", "softmax", *workload)
+    assert "2 tuned, 0 already" in first and "inner_one_tile" in first
+    assert ("not GPU timings" in first) != ON_GPU
+    assert "2 tuned, 2 already" in run("tune", "softmax", *workload, "--dtype", "half")
+    assert [(record["operator"], record["dtype"]) for record in as_json("cache", "list", "--dtype", "bf16")] == [
+        ("softmax", "bf16"),
+        ("softmax.backward", "bf16"),
+    ]
+    assert "kgen cache show 1" in run("explain", "softmax", *workload)
+    assert "1 tuned, 0 already" in run("tune", "softmax.backward", *workload, "--force")
+    assert [record["id"] for record in as_json("cache", "list")] == [1, 3, 4, 5]
+
+
+def test_bench_reports_kgen_its_peers_and_the_limit(tmp_path):
+    plot = tmp_path / "plot.png"
+    report = as_json("bench", "logsumexp.backward", "--shape", "2x24", "--dtype", "fp32", "--plot", str(plot))
+    (case,), (summary,) = report["cases"], report["summaries"]
+    assert (case["limit_name"], case["variant"]) == ("copy", "inner_one_tile")
+    assert summary["over_peers"]["torch"] == pytest.approx(case["peers"]["torch"] / case["kgen"])
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_shows_absent_and_wrong_peers(monkeypatch):
+    from kgen.bench import measure
+    from kgen.bench.peers import Peer
+
+    peers = {
+        "torch": Peer(lambda x, dim, keepdim: lambda: x.logsumexp(dim)),
+        "sloppy": Peer(lambda x, dim, keepdim: lambda: x.amax(dim)),
+        "missing": Peer(None, "no_such_package"),
+    }
+    monkeypatch.setattr(measure, "peers_of", lambda operator: peers if operator.name == "logsumexp" else {})
+    lines = kgen("bench", "logsumexp", "--shape", "2x24", "--dtype", "fp32").stdout.splitlines()
+    row = next(line for line in lines if line.startswith("fp32 2x24"))
+    assert row.split()[-4:-2] == ["wrong", "absent"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "8x300",
+        "8X300",
+        "8,300",
+        "8, 300",
+        "(8, 300)",
+        "[8,300]",
+        "8 300",
+        "8 x 300",
+        "8*300",
+        "torch.Size([8, 300])",
+        "8\xd7300",
+    ],
+)
+def test_shapes_as_people_type_them(text):
+    assert parse_shape(text) == (8, 300)
+
+
+def test_dtypes_as_people_type_them():
+    assert [parse_dtype(text) for text in ("BF16", "bfloat16", "torch.bfloat16", "half", "float")] == ["bf16"] * 3 + [
+        "fp16",
+        "fp32",
+    ]
+
+
+@pytest.mark.parametrize(
+    "args, words",
+    [
+        ("tune sofmax", "no operator 'sofmax'"),
+        ("tune softmax --shape 8xx3", "'8xx3' is not a shape"),
+        ("tune softmax --shape -8x3", "not a shape"),
+        ("tune softmax --shape 4,096x512", "ambiguous"),
+        ("tune softmax --shape 8x0", "empty"),
+        ("tune softmax --shape 8x3 --dim 2", "dim 2 is out of range"),
+        ("tune softmax --dim 0", "--dim needs --shape"),
+        ("tune softmax --dtype int8", "'int8' is not a dtype"),
+        ("tune --frce", "--frce"),
+        ("explain softmax", "--shape"),
+        ("bench --plot nowhere/plot.png", "--plot"),
+        ("cache show 7", "no record 7"),
+        ("cache show 99999999999999999999", "ID"),
+        ("cache list --dtype bf61", "'bf61' is not a dtype"),
+        ("cache clear", "--yes"),
+        ("cache clear --yes --gpu=", "empty"),
+        ("--bogus", "--bogus"),
+    ],
+)
+def test_errors_are_one_line(args, words):
+    result = CliRunner().invoke(main, args.split(), catch_exceptions=False)
+    (line,) = result.stderr.splitlines()
+    assert result.exit_code != 0 and words in line
+
+
+@pytest.mark.parametrize("args", ["cache list", "cache clear --yes", "tune softmax --shape 2x8"])
+def test_a_broken_database_is_named_and_left_alone(args, cache_file):
+    cache_file.write_text("my thesis " * 500)
+    assert str(cache_file) in kgen(*args.split(), code=1).stderr
+    assert cache_file.read_text() == "my thesis " * 500
+
+
+def test_cache_commands(store):
+    assert as_json("cache", "list") == []
+    store.save(RECORD, TRIALS)
+    store.save(with_key(operator="[bold]mine[/oops] :smile:\x1b[2J", dtype="fp32,int64"), TRIALS)
+    assert r"[bold]mine[/oops] :smile:\x1b[2J" in kgen("cache", "list", "--dtype", "torch.int64").stdout
+    assert [trial["status"] for trial in as_json("cache", "show", "1")["trials"]] == ["won", "failed"]
+    assert "TILE=64" in kgen("cache", "show", "1").stdout
+    assert "2 records and 4 trials" in kgen("cache", "stats").stdout
+    assert kgen("cache", "path").stdout.strip() == str(store.path)
+    assert as_json("cache", "clear", "--op", "softmax", "--yes") == {"deleted": 1}
+    assert as_json("cache", "stats")["trials"] == 2
+
+
+@pytest.mark.parametrize("args", [["cache", "list"], ["generate", "--check"], ["--help"]], ids=" ".join)
+def test_light_commands_import_nothing_heavy(args, store):
+    store.save(RECORD, TRIALS)
+    script = f"""
+import sys
+from kgen.cli import main
+main({args!r}, standalone_mode=False)
+assert not {{"torch", "triton", "numpy", "pandas", "kgen.generated"}} & set(sys.modules)
+"""
+    assert python("-c", script).stdout
+
+
+def test_generate_finds_and_mends_every_difference(tmp_path, monkeypatch):
+    folder = shutil.copytree(render.GENERATED, tmp_path / "generated")
+    monkeypatch.setattr(render, "GENERATED", folder)
+    kgen("generate", "--check")
+    (folder / "softmax_fp16.py").write_text("edited")
+    (folder / "softmax_fp32.py").unlink()
+    (folder / "stray.py").touch()
+    message = kgen("generate", "--check", code=1).stderr
+    assert "softmax_fp16.py is changed, softmax_fp32.py is missing, stray.py is orphaned" in message
+    kgen("generate")
+    kgen("generate", "--check")

@@ -1,0 +1,16 @@
+"""Runs tests/offline, which compiles real kernels, in processes where Triton does not interpret and sees no GPU."""
+
+import pytest
+from helpers import ROOT, python
+
+
+@pytest.mark.parametrize(
+    "selection", ["test_launches.py", *(f"test_compiles.py -k {dtype}" for dtype in ("fp16", "bf16", "fp32", "fp64"))]
+)
+def test_offline(selection):
+    name, *options = selection.split()
+    env = {"KGEN_TEST_OFFLINE": "1", "TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": "-1"}
+    result = python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/offline/{name}", *options, env=env, cwd=ROOT
+    )
+    assert " passed" in result.stdout

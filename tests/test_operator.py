@@ -1,0 +1,142 @@
+"""An operator declared as a user would."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from helpers import DEVICE, ON_GPU, randn
+from kernels import BLOCKS, accumulate, by_blocks, double
+from triton import Config
+
+import kgen
+from kgen.autotune import Buffer, Operator, Problem, Variant, autotune, contest, selection
+from kgen.autotune.accuracy import Expectation
+from kgen.cache.records import Filter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Doubling(Problem):
+    x: Buffer
+
+
+def describe(x):
+    return Doubling(dtype=x.dtype, sizes={"n": x.numel()}, outputs=[Buffer(x.shape, x.dtype)], x=x)
+
+
+def launch(problem, kernel):
+    kernel[by_blocks](problem.x, problem.outputs[0], problem.x.numel())
+
+
+def variant(name, fault="", **options):
+    configs = [Config(config.kwargs | {"FAULT": fault}) for config in BLOCKS]
+    return Variant(name, [autotune(configs, [])(double)], launch, **options)
+
+
+def doubler(*variants):
+    return Operator("double", describe=describe, variants=variants, reference=lambda x: x * 2)
+
+
+def test_wrong_candidates_cannot_win_even_on_zeros(store):
+    operator = doubler(variant("right"), variant("half", "half"), variant("last", "last"))
+    assert not operator(torch.zeros(100, device=DEVICE)).any()
+    trials = store.trials(store.get(1))
+    assert (trials[0].variant, trials[0].status) == ("right", "won")
+    notes = {trial.variant: trial.note for trial in trials if trial.status == "wrong"}
+    assert "unwritten" in notes["half"] and "error" in notes["last"] and len(trials) == 6
+
+
+def test_no_right_candidate_is_an_error_and_no_record(store):
+    with pytest.raises(RuntimeError, match=r"no candidate of double works on fp32\[100\]"):
+        doubler(variant("half", "half"))(randn(100))
+    assert store.records(Filter()) == []
+
+
+def test_two_launches_share_a_zeroed_workspace_and_a_config():
+    def two_steps(problem, first, second):
+        n, workspace = problem.x.numel(), Buffer(problem.x.shape, problem.dtype, zeroed=True)
+        chosen = first[by_blocks](problem.x, workspace, n)
+        second[by_blocks](workspace, problem.outputs[0], n, BLOCK=chosen["BLOCK"])
+
+    operator = doubler(Variant("two", [autotune(BLOCKS, [])(accumulate), double], two_steps))
+    for x in (randn(100), randn(100)):
+        assert torch.equal(operator(x), x * 2)
+
+
+def test_sizes_are_tuned_by_the_bucket(contests):
+    operator = doubler(variant("right"))
+    for n in range(33, 133):
+        x = randn(n)
+        assert torch.equal(operator(x), x * 2)
+    assert [bucket.sizes for bucket in contests] == ["n=64", "n=128", "n=256"]
+
+
+def test_a_winner_does_not_serve_an_input_that_it_does_not_support():
+    operator = doubler(
+        variant("even", supports=lambda problem: problem.x.numel() % 2 == 0),
+        variant("odd", supports=lambda problem: problem.x.numel() % 2 == 1),
+    )
+    for n, name in [(40, "even"), (41, "odd")]:
+        operator(x := randn(n))
+        assert kgen.explain(operator, x).variant == name
+
+
+def test_tuning_leaves_the_input_and_the_random_state_alone():
+    x = randn(100)
+    get_state = torch.cuda.get_rng_state if ON_GPU else torch.get_rng_state
+    before, state = x.clone(), get_state()
+    doubler(variant("right"))(x)
+    assert torch.equal(x, before) and torch.equal(state, get_state())
+
+
+def test_without_memory_to_tune_it_warns_and_runs(monkeypatch, store):
+    def exhausted(task):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(selection, "hold_contest", exhausted)
+    x = randn(100)
+    with pytest.warns(RuntimeWarning, match="no memory"):
+        assert torch.equal(doubler(variant("right"))(x), x * 2)
+    assert store.records(Filter()) == []
+
+
+def test_clear_losers_get_fewer_timings(monkeypatch, store):
+    class Scripted:
+        on_gpu = True
+
+        def __init__(self, device):
+            pass
+
+        def sample(self, runs, repeats, reset):
+            return {index: [[12.0, 50.0, 10.0, 10.5][index]] * repeats for index in runs}
+
+    monkeypatch.setattr(contest, "Stopwatch", Scripted)
+    doubler(variant("a"), variant("b"))(randn(100))
+    assert [(t.variant, t.status, t.microseconds, t.note) for t in store.trials(store.get(1))] == [
+        ("b", "won", 10.0, ""),
+        ("b", "lost", 10.5, ""),
+        ("a", "dropped", 12.0, "after 8 timings"),
+        ("a", "dropped", 50.0, "after 3 timings"),
+    ]
+
+
+def test_explain_names_the_part_of_the_key_that_differs():
+    doubler(variant("right"))(x := randn(100))
+    explanation = kgen.explain(doubler(variant("renamed")), x)
+    assert explanation.status == "untuned" and "differs in candidates" in explanation.reason
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_check_is_relative_to_tiny_outputs(dtype):
+    x = randn(2, 100_000, dtype=dtype)
+    expected, y = Expectation(torch.softmax, (x, -1)), torch.softmax(x, -1)
+    assert expected.fault([y]) is None
+    assert expected.fault([y * 1.05]) and expected.fault([y * (y > 1e-5)]) and expected.fault([y * torch.nan])
+
+
+def test_a_large_input_is_checked_at_both_ends():
+    from kgen.ops.softmax.sampling import corners
+
+    x = torch.empty(3, 1001, 1000)
+    (first, _), (last, (output,)) = corners((x, 1, None, None, None), [x])
+    assert first[0].data_ptr() == x.data_ptr() and first[0].shape == last[0].shape == (1, 1001, 261)
+    assert output[-1, -1, -1].data_ptr() == x[-1, -1, -1].data_ptr()

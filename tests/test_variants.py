@@ -1,0 +1,141 @@
+"""Every variant of every operator, forced, in every dtype."""
+
+import pytest
+import torch
+from helpers import DEVICE, FLOATS, ON_GPU, assert_accurate, forced, needs_gpu, randn
+
+from kgen.autotune import Workload
+from kgen.autotune.ahead import Job
+from kgen.autotune.operator import task_for
+from kgen.ops.registry import operators
+from kgen.ops.softmax import operators as family
+from kgen.ops.softmax import variants
+
+INF, NAN = torch.inf, torch.nan
+
+# Between them they reach every variant, and no size fills its tiles.
+RAGGED = [((2, 16411), 1), ((2, 150, 24), 1), ((2100, 24), 0)]
+if ON_GPU:
+    RAGGED += [((37, 197), 1), ((35, 17000), 1), ((3, 2500, 37), 1)]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", operators())
+def test_every_variant_matches_the_reference(name, dtype):
+    operator, ran = operators()[name], set()
+    for shape, dim in RAGGED:
+        args = Job(operator, Workload(shape, dtype, dim)).task().random_arguments()
+        for candidate, output in forced(operator, *args):
+            assert_accurate(output, operator.reference, *args, dim=dim if output.shape == shape else None)
+            ran.add(candidate.variant)
+    can_share = dtype != torch.float64 and name != "logsumexp"
+    assert ran == {variant.name for variant in operator.variants if can_share or "shared" not in variant.name}
+
+
+def special_rows(n, dtype):
+    x = randn(8, n, dtype=dtype)
+    x[0] = -INF
+    x[1, n // 2] = INF
+    x[2, -1] = NAN
+    x[3, :-1] = -INF
+    x[4] = torch.finfo(dtype).min
+    x[5] *= 5000
+    x[6, 1:] = -INF
+    return x
+
+
+@pytest.mark.parametrize("dtype", FLOATS if ON_GPU else [torch.float32], ids=str)
+@pytest.mark.parametrize("n, dim", [(16411, 1), (150, 0), (4200, 0)])
+@pytest.mark.parametrize(
+    "operator, options",
+    [(family.SOFTMAX, (None, None, None)), (family.LOG_SOFTMAX, (None,)), (family.LOGSUMEXP, (False,))],
+    ids=["softmax", "log_softmax", "logsumexp"],
+)
+def test_infinities_and_nan_stay_in_their_row(operator, options, n, dim, dtype):
+    x = special_rows(n, dtype)
+    if operator is family.LOG_SOFTMAX:
+        x[5] /= 2  # or the result overflows float16
+    x = x if dim == 1 else x.T.contiguous()
+    for _, output in forced(operator, x, dim, *options):
+        assert_accurate(output, operator.reference, x, dim, *options, dim=dim if output.ndim == 2 else None)
+
+
+def test_leading_tiles_of_minus_infinity():
+    x = torch.full((1, 131072), -INF, device=DEVICE)
+    x[0, -1] = 0
+    for _, y in forced(family.SOFTMAX, x, -1, None, None, None):
+        assert torch.equal(y, (x == 0).float())
+
+
+def test_long_fp16_row_is_summed_in_fp32():
+    x = torch.zeros(1, 65537, dtype=torch.float16, device=DEVICE)
+    for _, y in forced(family.SOFTMAX, x, -1, None, None, None):
+        assert torch.equal(y, torch.full_like(x, 1 / 65537))
+
+
+@pytest.mark.parametrize("kind", [torch.bool, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape, mask_shape, dim", [((2, 16408), (16408,), 1), ((2100, 24), (2100, 1), 0)])
+def test_scale_and_mask_in_every_variant(shape, mask_shape, dim, kind):
+    x, mask = randn(*shape, dtype=torch.float16), randn(*mask_shape)
+    args = x, dim, None, -0.7, mask > 0 if kind == torch.bool else mask.to(kind)
+    for _, y in forced(family.SOFTMAX, *args):
+        assert_accurate(y, family.SOFTMAX.reference, *args, dim=dim)
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape, dim", [((600, 50257), 1), ((8192, 1024), 0)])
+def test_a_shared_row_that_runs_out_of_patience_does_the_work_itself(monkeypatch, shape, dim):
+    monkeypatch.setattr(variants, "PATIENCE", 1)
+    x = randn(*shape, dtype=torch.bfloat16)
+    results = [y for candidate, y in forced(family.SOFTMAX, x, dim, None, None, None) if "shared" in candidate.variant]
+    assert results
+    for y in results:
+        assert_accurate(y, torch.softmax, x, dim, dim=dim)
+
+
+def shared_plan(x):
+    task = task_for(family.SOFTMAX, (x, -1, None, None, None))
+    plan = task.plan(next(candidate for candidate in task.candidates if "shared" in candidate.variant))
+    return lambda: plan((x, -1, None, None, None))
+
+
+@needs_gpu
+def test_shared_rows_on_many_busy_streams():
+    x, weights = randn(64, 500_000), randn(4096, 4096)
+    run, results = shared_plan(x), []
+    torch.cuda.synchronize()
+    for index in range(24):
+        with torch.cuda.stream(torch.cuda.Stream(priority=-(index % 2))):
+            weights @ weights
+            results.append(run())
+    torch.cuda.synchronize()
+    for y in results:
+        assert_accurate(y, torch.softmax, x, -1, dim=-1)
+
+
+@needs_gpu
+def test_shared_rows_replay_in_a_graph():
+    x = randn(40, 70_001)
+    run, graph = shared_plan(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = run()
+    for _ in range(3):
+        x.normal_(std=3)
+        graph.replay()
+        assert_accurate(y, torch.softmax, x, -1, dim=-1)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", ["softmax", "softmax.backward", "logsumexp"])
+def test_every_bucket_has_candidates_with_small_workspaces(name, dtype):
+    from kgen.autotune import Buffer
+
+    for n in [1, 3, 257, 513, 1025, 2049, 4097, 8193, 65537, 2**20 + 1, 2**31 + 1]:
+        for rows in [1, 3, 33, 1000, 100_001]:
+            for shape, dim in [((rows, n), 1), ((n, rows), 0)]:
+                task = Job(operators()[name], Workload(shape, dtype, dim)).task()
+                assert "shared" not in task.candidates[0].variant
+                for candidate in task.candidates:
+                    buffers = [value for value in candidate.calls[0].arguments.values() if isinstance(value, Buffer)]
+                    workspace = sum(buffer.numel() * buffer.element_size() for buffer in buffers)
+                    assert workspace <= max(1 << 20, 0.01 * n * rows * dtype.itemsize), (shape, candidate.config)
