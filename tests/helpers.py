@@ -12,6 +12,8 @@ ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+# With their dims. Between them they reach every variant, and no size fills its tiles.
+RAGGED = [((2, 2051), 1), ((3, 16411), 1), ((2, 150, 24), 1), ((2100, 24), 0)]
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 

@@ -36,7 +36,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("order", itertools.permutations(LAYERS), ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(LAYERS)), ids="-".join)
 @pytest.mark.parametrize("entry", [libentry(), lambda kernel: kernel], ids=["libentry", "bare"])
 def test_layers_stack_in_any_order(order, entry, store):
     kernel, metas = accumulate, []

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import DEVICE, FLOATS, ON_GPU, assert_accurate, forced, needs_gpu, randn
+from helpers import DEVICE, FLOATS, ON_GPU, RAGGED, assert_accurate, forced, needs_gpu, randn
 
-from kgen.autotune import Workload
+from kgen.autotune import Buffer, Workload
 from kgen.autotune.ahead import Job
 from kgen.autotune.operator import task_for
 from kgen.ops.registry import operators
@@ -13,17 +13,14 @@ from kgen.ops.softmax import variants
 
 INF, NAN = torch.inf, torch.nan
 
-# Between them they reach every variant, and no size fills its tiles.
-RAGGED = [((2, 16411), 1), ((2, 150, 24), 1), ((2100, 24), 0)]
-if ON_GPU:
-    RAGGED += [((37, 197), 1), ((35, 17000), 1), ((3, 2500, 37), 1)]
+SHAPES = RAGGED + [((37, 197), 1), ((35, 17000), 1), ((3, 2500, 37), 1)] * ON_GPU
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("name", operators())
 def test_every_variant_matches_the_reference(name, dtype):
     operator, ran = operators()[name], set()
-    for shape, dim in RAGGED:
+    for shape, dim in SHAPES:
         args = Job(operator, Workload(shape, dtype, dim)).task().random_arguments()
         for candidate, output in forced(operator, *args):
             assert_accurate(output, operator.reference, *args, dim=dim if output.shape == shape else None)
@@ -128,8 +125,6 @@ def test_shared_rows_replay_in_a_graph():
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("name", ["softmax", "softmax.backward", "logsumexp"])
 def test_every_bucket_has_candidates_with_small_workspaces(name, dtype):
-    from kgen.autotune import Buffer
-
     for n in [1, 3, 257, 513, 1025, 2049, 4097, 8193, 65537, 2**20 + 1, 2**31 + 1]:
         for rows in [1, 3, 33, 1000, 100_001]:
             for shape, dim in [((rows, n), 1), ((n, rows), 0)]:

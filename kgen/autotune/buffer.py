@@ -19,7 +19,7 @@ class Buffer:
     strides: tuple[int, ...] | None = None
     """None is contiguous."""
     misalignment: int = 0
-    """Bytes by which the address is past a 128-byte boundary."""
+    """Bytes by which the address is past a 16-byte boundary."""
     zeroed: bool = False
     """For an output or a workspace: fill it with zeros before each call."""
 

@@ -48,7 +48,7 @@ class Call:
 
     def compile(self) -> Any:
         """The compiled kernel, from Triton's caches if they have it. None in the interpreter."""
-        return self.kernel.run(grid=None, warmup=True, **self.arguments)
+        return None if compat.INTERPRETING else compat.run_kernel(self.kernel, None, self.arguments)
 
     def load(self) -> Launcher | None:
         """Compiles and loads for the current GPU, and raises if the kernel cannot run there."""
@@ -62,7 +62,7 @@ class Call:
             hook(arguments)
         grid = evaluate_grid(self.grid, arguments)
         if not compat.INTERPRETING:
-            return self.kernel.run(grid=grid, warmup=False, **arguments)
+            return compat.run_kernel(self.kernel, grid, arguments)
         with _interpreter_lock, numpy.errstate(all="ignore"):  # a GPU makes inf and NaN without remark
             return self.kernel.run(grid=grid, warmup=False, **arguments)
 
@@ -75,8 +75,8 @@ def evaluate_grid(grid: Any, arguments: Arguments) -> Grid:
     sizes = grid(arguments) if callable(grid) else grid
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"a grid has one to three sizes, not {sizes}")
-    x, y, z, *_ = *sizes, 1, 1
-    return x, y, z
+    padded = [*sizes, 1, 1]
+    return padded[0], padded[1], padded[2]
 
 
 @cache

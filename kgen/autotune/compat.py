@@ -39,6 +39,17 @@ def current_gpu() -> int:
     return torch._C._cuda_getDevice()
 
 
+def run_kernel(kernel: Any, grid: Grid | None, arguments: dict[str, Any]) -> Any:
+    """Compiles if need be, launches if there is a grid, and returns the binary."""
+    # Triton remembers its keys in a dict, where the constexprs 1, 1.0 and True are equal and so share a binary.
+    types = [type(arguments.get(kernel.arg_names[index])) for index in kernel.constexprs]
+    if vars(kernel).setdefault("_kgen_constexpr_types", types) != types:
+        kernel._kgen_constexpr_types = types
+        for _, keys, *_ in list(kernel.device_caches.values()):
+            keys.clear()
+    return kernel.run(grid=grid, warmup=grid is None, **arguments)
+
+
 class Launcher:
     """A compiled kernel, loaded on the current GPU. It is run as `run(*grid, stream(), *handles, *values)`.
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from kgen.autotune import compat
 from kgen.autotune.call import evaluate_grid
 from kgen.autotune.candidates import Candidate
 from kgen.autotune.device import tensors_in
@@ -25,7 +24,7 @@ class ScratchCopies:
         arguments = call.arguments
         for tensor in tensors_in(arguments[name] for name in self._names_to_zero):
             self._to_zero[tensor.data_ptr()] = tensor
-        if compat.INTERPRETING or (launch := call.load()) is None:
+        if (launch := call.load()) is None:
             return call.launch
         grid, values = evaluate_grid(call.grid, arguments), [arguments[name] for name in call.kernel.arg_names]
 

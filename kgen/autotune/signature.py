@@ -10,8 +10,8 @@ from torch import Tensor
 
 from kgen.autotune.compat import KERNEL_TYPES, deterministic
 
-ALIGNMENT = 128
-"""Addresses are told apart modulo this many bytes."""
+ALIGNMENT = 16
+"""Triton compiles for whether an address is a multiple of this many bytes."""
 MAX_SIGNATURES = 4096
 
 _VALUE_TYPES = (int, str, enum.Enum, torch.dtype, tl.dtype, *KERNEL_TYPES)

@@ -47,7 +47,7 @@ def poll(slots, rows, parts, patience, LANES: tl.constexpr):
     lanes = tl.arange(0, LANES)[None, :]
     place, live = slots + rows.number * parts + lanes, rows.live & (lanes < parts)
     seen = tl.full(place.shape, 0, tl.int64)
-    missing, polls = 1, 0
+    missing, polls = tl.full([], 1, tl.int32), tl.full([], 0, tl.int32)
     while (missing != 0) & (polls < patience):
         seen = tl.load(place, live, 1, volatile=True)
         missing = tl.max(tl.max((seen == 0).to(tl.int32), 1), 0)

@@ -112,13 +112,14 @@ def locate(block, shape, operand, ROWS: tl.constexpr):
     row = (block - batch * blocks) * ROWS
     if ROWS > 1:
         row += tl.arange(0, ROWS)[:, None]
+    live = row < count if ROWS > 1 else tl.full([], True, tl.int1)
     position = unravel(batch, shape.batch) + (row,)
     if operand.PEELED:
         head = (-offset(position, operand.row_strides) & (PEEL - 1)).to(tl.int32)
         body = (n - head) // PEEL * PEEL
     else:
         head, body = n * 0, n
-    return Rows(position, batch.to(tl.int64) * count + row, row < count, head, body)
+    return Rows(position, batch.to(tl.int64) * count + row, live, head, body)
 
 
 @triton.jit

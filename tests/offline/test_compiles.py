@@ -5,20 +5,19 @@ import re
 
 import pytest
 import torch
+from helpers import RAGGED
 
 from kgen.autotune import Workload
 from kgen.autotune.ahead import Job
 from kgen.dtypes import DTYPES
 from kgen.ops.registry import operators
 
-SHAPES = [((2, 16411), 1), ((2, 150, 24), 1), ((2100, 24), 0)]
-
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", operators())
 def test_compiles_with_wide_loads_and_no_shuffled_tile(name, dtype):
     calls = {}
-    for shape, dim in SHAPES:
+    for shape, dim in RAGGED:
         task = Job(operators()[name], Workload(shape, getattr(torch, DTYPES[dtype].full_name), dim)).task()
         for call in (call for candidate in task.candidates for call in candidate.calls):
             calls.setdefault(call.kernel.__name__, call)

@@ -68,7 +68,7 @@ def arrange(
         n > LONGEST_UNPEELED
         and len(reduced) == 1
         and len(along) == len(full) > len(aligned)
-        and all(buffers[name].misalignment % 16 == 0 for name in full)
+        and all(buffers[name].misalignment == 0 for name in full)
         and all(len({axis.strides[name] % PEEL.value for name in full}) == 1 for axis in (*batch, rows))
     )
 
@@ -148,4 +148,4 @@ def _tile_axis(kept: Sequence[Axis], full: Sequence[str]) -> int:
 
 def _is_aligned(name: str, buffer: Buffer, unit: Axis, axes: Sequence[Axis]) -> bool:
     others = [axis.strides[name] for axis in axes if axis is not unit]
-    return buffer.misalignment % 16 == 0 and all(number % VECTOR == 0 for number in (unit.size, *others))
+    return buffer.misalignment == 0 and all(number % VECTOR == 0 for number in (unit.size, *others))
