@@ -26,7 +26,7 @@ def test_more_than_2_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 30 << 30:
         pytest.skip("needs 30 GiB")
     memory = torch.empty(2**31 + 2**21, dtype=torch.bfloat16, device="cuda").normal_()
-    for shape, dim in [((2**25 + 99, 64), 1), ((42_760, 50_257), 1), ((2**19 + 72, 4096), 0), ((70_000, 960, 32), 1)]:
+    for shape, dim in [((2**25 + 99, 64), 1), ((42_760, 50_257), 1), ((2**19 + 72, 4096), 0), ((69_950, 960, 32), 1)]:
         x = memory[: torch.Size(shape).numel()].view(shape)
         assert x.numel() > 2**31
         last = (slice(None), slice(-8, None)) if dim == 0 else slice(-8, None)

@@ -53,7 +53,7 @@ class Call:
     def load(self) -> Launcher | None:
         """Compiles and loads for the current GPU, and raises if the kernel cannot run there."""
         binary = self.compile()
-        return None if binary is None else Launcher(binary)
+        return None if binary is None else Launcher(binary, flatten=True)
 
     def launch(self) -> Any:
         """Launches through Triton."""

@@ -3,9 +3,11 @@
 A private fast path is taken only on versions where it has run on a GPU.
 """
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
-from functools import partial
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -51,25 +53,51 @@ def run_kernel(kernel: Any, grid: Grid | None, arguments: dict[str, Any]) -> Any
 
 
 class Launcher:
-    """A compiled kernel, loaded on the current GPU. It is run as `run(*grid, stream(), *handles, *values)`.
+    """A compiled kernel, loaded on the current GPU. It is run as `run(*grid, stream(), *handles, *arrange(values))`.
 
     `values` has one for every parameter, constexprs too, and a pointer may be a tensor or an address.
+    `flatten` is for those who arrange once and run often: Triton 3.6's C launcher takes a microsecond to unpack tuples.
     """
 
-    def __init__(self, binary: Any) -> None:
+    def __init__(self, binary: Any, *, flatten: bool = False) -> None:
+        self.binary, self._types = binary, tuple(binary.src.signature.values())
+        self._flat = flatten and _C_LAUNCHER_HAS_RUN and any(isinstance(kind, tuple) for kind in self._types)
+        if self._flat:
+            binary = _with_flat_launcher(binary)
         run, active = binary.run, driver.active
         flags: tuple[Any, ...] = ()
         if _C_LAUNCHER_HAS_RUN and hasattr(run, "launch") and not (run.global_scratch_size or run.profile_scratch_size):
             run, flags = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
-        self.binary, self.run = binary, run
+        self.run = run
         self.stream = partial(active.get_current_stream, active.get_current_device())
         self.handles = (binary.function, *flags, binary.packed_metadata, None, None, None)
+
+    def arrange(self, values: Sequence[Any]) -> Sequence[Any]:
+        return list(_run_time_leaves(self._types, values)) if self._flat else values
 
     def __call__(self, grid: Grid, values: Sequence[Any]) -> None:
         if PROFILER_HOOKS:
             self.binary[grid](*values)
         else:
-            self.run(*grid, self.stream(), *self.handles, *values)
+            self.run(*grid, self.stream(), *self.handles, *self.arrange(values))
+
+
+def _run_time_leaves(types: Sequence[Any], values: Sequence[Any]) -> Iterator[Any]:
+    for kind, value in zip(types, values, strict=True):
+        if isinstance(kind, tuple):
+            yield from _run_time_leaves(kind, value)
+        elif kind != "constexpr":
+            yield value
+
+
+def _with_flat_launcher(binary: Any) -> Any:
+    """The same machine code, whose parameters are these leaves anyway, under a signature that has no tuples."""
+    if not hasattr(binary, "_kgen_flat"):
+        types, flat = tuple(binary.src.signature.values()), copy.copy(binary)
+        flat.src = SimpleNamespace(signature=dict(enumerate(_run_time_leaves(types, types))))
+        flat.module = flat.function = flat._run = None
+        binary._kgen_flat = flat
+    return binary._kgen_flat
 
 
 def allocator(
@@ -82,11 +110,17 @@ def allocator(
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
-def start_compiler(pool: Executor) -> None:
-    """Does Triton's two slow first-use steps side by side, and once instead of in every thread."""
-    hashed = pool.submit(triton_key)
-    current_target()
-    hashed.result()
+@cache
+def start_triton() -> list[Future[Any]]:
+    """Triton's first use hashes its library and builds a C module. This does both in the background, and once."""
+    pool = ThreadPoolExecutor(2, "kgen-start")
+    steps = [] if INTERPRETING else [pool.submit(triton_key), pool.submit(lambda: driver.active)]
+    pool.shutdown(wait=False)
+    return steps
+
+
+def wait_for_triton() -> None:
+    wait(start_triton())  # a step that failed will fail again, where it is needed
 
 
 def current_target() -> Any:

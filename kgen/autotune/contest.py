@@ -1,8 +1,9 @@
 """Compiles, checks and times a task's candidates."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from statistics import median
 
 import torch
@@ -27,8 +28,8 @@ def hold_contest(task: Task) -> list[Trial]:
     def record(index: int, status: Status, microseconds: float | None = None, note: str = "") -> None:
         trials[index] = Trial(candidates[index].variant, candidates[index].config, status, microseconds, note)
 
-    errors = _load_all(candidates, task.device)
-    testbed, stopwatch = task.testbed(), Stopwatch(task.device)
+    with _loading(candidates, task.device) as errors:
+        testbed, stopwatch = task.testbed(), Stopwatch(task.device)
     runs: dict[int, Callable[[], object]] = {}
     for index, candidate in enumerate(candidates):
         if errors[index] is None:
@@ -79,17 +80,21 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(message.split())}"[:400]
 
 
-def _load_all(candidates: Sequence[Candidate], device: torch.device) -> list[Exception | None]:
-    if compat.INTERPRETING:
-        return [None] * len(candidates)
+@contextmanager
+def _loading(candidates: Sequence[Candidate], device: torch.device) -> Iterator[list[Exception | None]]:
+    """Compiles and loads beside the block. After it, the list holds each candidate's error, or None."""
 
     def load(candidate: Candidate) -> Exception | None:
         with made_current(device):
             return load_error(candidate)
 
+    errors: list[Exception | None] = []
     # Threads will do: MLIR, LLVM and ptxas all run without the GIL.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "kgen-compile") as pool:
-        compat.start_compiler(pool)
-        errors = list(pool.map(load, candidates))
+        compat.wait_for_triton()
+        # The last are the most elaborate, and take longest.
+        attempts = [pool.submit(load, candidate) for candidate in reversed(candidates)]
+        yield errors
     # A failure is stored for good, so make sure that it was not a race between the threads.
-    return [error and load_error(candidate) for candidate, error in zip(candidates, errors, strict=True)]
+    for candidate, attempt in zip(candidates, reversed(attempts), strict=True):
+        errors.append(attempt.result() and load_error(candidate))

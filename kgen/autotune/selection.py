@@ -62,7 +62,9 @@ class Selector:
         with _contest_lock:
             if (choice := self.recall(task)) and load_error(choice.candidate) is None:
                 return choice  # another thread has just tuned it
+            compat.start_triton()
             record = database.find(task.key)
+            compat.wait_for_triton()
             if record and (choice := _adopt(task, record)):
                 return self._keep(task, choice)
             if is_capturing(task.device):

@@ -51,7 +51,7 @@ def limit(operator: Operator, args: list[Any]) -> tuple[str, Run]:
 def peers_of(operator: Operator) -> Mapping[str, Peer]:
     function = _TORCH.get(operator.name, operator.reference)
     return {
-        "torch": Peer(lambda *args: partial(function, *args)),
+        "torch": Peer(partial(_eager, operator.name, function)),
         "torch.compile": Peer(partial(_compiled, function), compiles_ahead=True),
         **_OTHERS.get(operator.name, {}),
     }
@@ -75,6 +75,11 @@ def _softmax_backward(y: Tensor, dy: Tensor, dim: int, dtype: torch.dtype, scale
 
 def _log_softmax_backward(y: Tensor, dy: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     return torch.ops.aten._log_softmax_backward_data(dy, y, dim, dtype)
+
+
+def _eager(name: str, function: Callable[..., Tensor], *args: Any) -> Run:
+    """Called as `ours` is: with no wrapper where torch has the public function."""
+    return partial(getattr(torch, name), *args[:2]) if hasattr(torch, name) else partial(function, *args)
 
 
 def _compiled(function: Callable[..., Tensor], *args: Any) -> Run | None:

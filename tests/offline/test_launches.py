@@ -81,6 +81,6 @@ def test_100_lengths_compile_as_their_buckets_do(launches):
         task = task_for(SOFTMAX, args)
         y = task.plan(task.candidates[0])(args)
         buckets.add(task.bucket)
-        x_operand, _, _, y_operand = launches[-1].values[:4]
-        assert (x_operand[0], y_operand[0]) == (args[0].data_ptr(), y.data_ptr())
+        leading = [value[0] if isinstance(value, tuple) else value for value in launches[-1].values]
+        assert leading[0] == args[0].data_ptr() and y.data_ptr() in leading
     assert len({launch.function for launch in launches}) == len(buckets) == 4

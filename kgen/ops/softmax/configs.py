@@ -62,7 +62,7 @@ def one_tile(space: Space) -> list[Config]:
     if space.n * width >= LARGEST_TILE // 2:
         shapes = [(width, 2 * depth, 1), (width, depth, 1), (width, deepest, 1)]
     if width == CROSSWISE_ROWS:
-        shapes.append((width // 2, 2 * depth, 1))
+        shapes += [(width // 2, 2 * depth, 1)] if space.n > 64 else [(2 * width, 2 * depth, 2)]
     configs = []
     for least_rows, depth, least_warps in shapes:
         rows = min(space.run, max(least_rows, least_warps * WARP * depth // space.n))

@@ -15,9 +15,9 @@ from kgen.ops.softmax.layout import Layout, arrange
 FLOATS = tuple(getattr(torch, dtype.full_name) for dtype in DTYPES.values())
 HALVES = (torch.float16, torch.bfloat16)
 
-# More rows than fill the GPU many times over do not change the winner, so they share a bucket.
 SATURATING_ELEMENTS, SATURATING_PROGRAMS = 1 << 24, 1024
-MOST_ROWS_IN_A_TILE = 64
+# No config spans more rows than this, unless they are so short that together they have no more elements than this.
+WIDEST_TILE, ELEMENTS_OF_SHORT_ROWS = 64, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,15 +154,20 @@ def _problem(
     words += ["masked"] * ("mask" in buffers) + ["scaled"] * (
         inputs.get("scale") is not None and dtype != torch.float64
     )
-    enough_tiles = SATURATING_PROGRAMS * (MOST_ROWS_IN_A_TILE if rows.crosswise else 1)
-    enough_rows = max(enough_tiles, SATURATING_ELEMENTS >> max(rows.n - 1, 0).bit_length())
-    sizes = {"n": rows.n, "rows": min(rows.batch * rows.rows, enough_rows), "run": min(rows.rows, MOST_ROWS_IN_A_TILE)}
     return RowProblem(
         dtype=dtype,
-        sizes=sizes,
+        sizes=_sizes(rows),
         outputs=[buffers["out"]],
         layout=", ".join(words),
         template=template,
         rows=rows,
         inputs=inputs,
     )
+
+
+def _sizes(rows: Layout) -> dict[str, int]:
+    """Rows beyond those that fill the GPU many times over, or a tile, do not change the winner, so they are capped."""
+    length_bits = max(rows.n - 1, 0).bit_length()
+    enough = max(SATURATING_PROGRAMS * (WIDEST_TILE if rows.crosswise else 1), SATURATING_ELEMENTS >> length_bits)
+    widest = max(WIDEST_TILE, ELEMENTS_OF_SHORT_ROWS >> length_bits)
+    return {"n": rows.n, "rows": min(rows.batch * rows.rows, enough), "run": min(rows.rows, widest)}
