@@ -47,6 +47,7 @@ VIEWS = {
     "one_element_in": lambda: randn(8 * 32 + 1)[1:].view(8, 32),
     "row_slice": lambda: randn(6, 64)[:, :40],
     "channels_last": lambda: randn(2, 8, 3, 8).contiguous(memory_format=torch.channels_last),
+    "short_run": lambda: randn(40, 16, 3),
     "five_unmergeable": lambda: randn(2, 3, 2, 2, 5).permute(4, 2, 0, 3, 1),
     "negated": lambda: torch.complex(randn(4, 9), randn(4, 9)).conj().imag,
 }

@@ -8,7 +8,7 @@ import torch
 from triton import Config
 
 from kgen.autotune.call import Call
-from kgen.autotune.candidates import OPTION_DEFAULTS, chosen_options, stable_name
+from kgen.autotune.candidates import OPTION_DEFAULTS, Walk, chosen_options, stable_name
 from kgen.autotune.device import device_of, tensors_in
 from kgen.autotune.layers import Choose, Heuristics, Layer, resolve
 from kgen.autotune.scratch import ScratchCopies
@@ -102,9 +102,12 @@ class KernelTask(Task):
     def __init__(self, autotuner: Autotuner, call: Call) -> None:
         self._call, self._autotuners = call, list(autotuner._autotuners())
         self.device = device_of(call.given.values())
-        self.walks = {autotuner.__name__: lambda choose: [autotuner._resolve(call, choose)[0]]}
+        self.variant_names = [autotuner.__name__]
         dtypes = ",".join(short_name(tensor.dtype) for tensor in tensors_in(self._in_signature_order().values()))
         self.bucket = Bucket(autotuner.__name__, dtypes, "", self._key_values())
+
+    def walk(self, variant: str) -> Walk:
+        return lambda choose: [self._autotuners[0]._resolve(self._call, choose)[0]]
 
     def _in_signature_order(self) -> dict[str, Any]:
         arguments = self._call.arguments

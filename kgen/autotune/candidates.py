@@ -37,6 +37,11 @@ class Candidate:
         return json.dumps(merged, default=stable_name)
 
     def load(self) -> list[Launcher | None]:
+        """A launcher for each call. Raises if one cannot compile or run on the current GPU."""
+        return self._launchers
+
+    @cached_property
+    def _launchers(self) -> list[Launcher | None]:
         return [call.load() for call in self.calls]
 
 

@@ -4,7 +4,7 @@ A private fast path is taken only on versions where it has run on a GPU.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
 from types import SimpleNamespace
@@ -73,7 +73,7 @@ class Launcher:
         self.handles = (binary.function, *flags, binary.packed_metadata, None, None, None)
 
     def arrange(self, values: Sequence[Any]) -> Sequence[Any]:
-        return list(_run_time_leaves(self._types, values)) if self._flat else values
+        return _run_time_leaves(self._types, values) if self._flat else values
 
     def __call__(self, grid: Grid, values: Sequence[Any]) -> None:
         if PROFILER_HOOKS:
@@ -82,12 +82,14 @@ class Launcher:
             self.run(*grid, self.stream(), *self.handles, *self.arrange(values))
 
 
-def _run_time_leaves(types: Sequence[Any], values: Sequence[Any]) -> Iterator[Any]:
+def _run_time_leaves(types: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    leaves = []
     for kind, value in zip(types, values, strict=True):
-        if isinstance(kind, tuple):
-            yield from _run_time_leaves(kind, value)
+        if type(kind) is not str:
+            leaves += _run_time_leaves(kind, value)
         elif kind != "constexpr":
-            yield value
+            leaves.append(value)
+    return leaves
 
 
 def _with_flat_launcher(binary: Any) -> Any:

@@ -9,7 +9,7 @@ from kgen.autotune.buffer import Buffer, buffer_of
 from kgen.autotune.candidates import Candidate
 from kgen.autotune.compat import any_autocast, deterministic, in_forward_mode_ad
 from kgen.autotune.declaration import Problem, Variant, Workload
-from kgen.autotune.device import device_of, goes_to_torch, made_current, tensors_in
+from kgen.autotune.device import default_device, goes_to_torch, made_current, tensors_in
 from kgen.autotune.operator_task import OperatorTask
 from kgen.autotune.plan import Plan
 from kgen.autotune.selection import Selector
@@ -97,9 +97,9 @@ def _new_plan(operator: Operator, args: Sequence[Any], plans: dict[Hashable, Pla
 
 
 def task_for(operator: Operator, args: Sequence[Any]) -> OperatorTask:
-    if len(devices := {tensor.device for tensor in tensors_in(args)}) > 1:
+    if len(devices := {value.device for value in args if isinstance(value, Tensor)}) > 1:
         raise ValueError(f"{operator.name} got tensors on {' and '.join(sorted(map(str, devices)))}")
     if any(isinstance(value, tuple) and list(tensors_in(value)) for value in args):
         raise TypeError(f"{operator.name} takes tensors as arguments of their own, not in a tuple")
     buffers = [buffer_of(value) if isinstance(value, Tensor) else value for value in args]
-    return OperatorTask(operator, buffers, device_of(args))
+    return OperatorTask(operator, buffers, devices.pop() if devices else default_device())

@@ -9,7 +9,7 @@ import torch
 from kgen.autotune.accuracy import Expectation
 from kgen.autotune.buffer import Buffer, random_tensor
 from kgen.autotune.call import Arguments, Call
-from kgen.autotune.candidates import Candidate
+from kgen.autotune.candidates import Candidate, Walk
 from kgen.autotune.declaration import Variant
 from kgen.autotune.layers import Choose, innermost, resolve
 from kgen.autotune.plan import Plan, allocator_for, make_plan, make_steps
@@ -30,9 +30,11 @@ class OperatorTask(Task):
         self.problem = problem = operator.describe(*args)
         sizes = " ".join(f"{name}={problem.bucket(name)}" for name in problem.sizes)
         self.bucket = Bucket(operator.name, short_name(problem.dtype), problem.layout, sizes)
-        self.walks = {
-            variant.name: partial(self._walk, variant) for variant in operator.variants if variant.supports(problem)
-        }
+        self.variant_names = [variant.name for variant in operator.variants]
+
+    def walk(self, variant: str) -> Walk | None:
+        declared = self.operator.variants[self.variant_names.index(variant)]
+        return partial(self._walk, declared) if declared.supports(self.problem) else None
 
     @property
     def is_empty(self) -> bool:

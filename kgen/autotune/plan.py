@@ -54,7 +54,8 @@ def make_steps(candidate: Candidate, known: Sequence[Any]) -> tuple[list[Buffer]
             if isinstance(buffer, Buffer) and buffer not in slot_of:
                 slot_of[buffer] = len(known) + len(workspaces)
                 workspaces.append(buffer)
-    return workspaces, [_make_step(call, slot_of) for call in candidate.calls]
+    launches = zip(candidate.calls, candidate.load(), strict=True)
+    return workspaces, [_make_step(call, launch, slot_of) for call, launch in launches]
 
 
 def allocator_for(buffer: Buffer, device: torch.device) -> Callable[[], torch.Tensor]:
@@ -66,8 +67,8 @@ def _leading(value: Any) -> Any:
     return value[0] if isinstance(value, tuple) and value else value
 
 
-def _make_step(call: Call, slot_of: dict[Buffer, int]) -> Step:
-    launch, through_triton = call.load(), partial(_launch_through_triton, call, slot_of)
+def _make_step(call: Call, launch: compat.Launcher | None, slot_of: dict[Buffer, int]) -> Step:
+    through_triton = partial(_launch_through_triton, call, slot_of)
     if launch is None or call.hooks:
         return through_triton
 

@@ -81,9 +81,9 @@ class Selector:
     def recall(self, task: Task) -> Choice | None:
         """The bucket's winner from memory, if this call is offered it."""
         winner = self._winners.get((task.bucket, identify(task.device)))
-        if winner is None or winner.variant not in task.walks:
+        if winner is None or (walk := task.walk(winner.variant)) is None:
             return None
-        candidate = candidate_with(winner.variant, task.walks[winner.variant], winner.configs)
+        candidate = candidate_with(winner.variant, walk, winner.configs)
         return Choice(candidate, winner.record) if candidate else None
 
     def tune(self, task: Task, *, overwrite: bool) -> Choice:

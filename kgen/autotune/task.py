@@ -1,7 +1,7 @@
 """What the tuner needs to know of a call, be it of a decorated kernel or of an operator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Protocol
 
@@ -29,9 +29,12 @@ class Testbed(Protocol):
 class Task(ABC):
     device: torch.device
     bucket: Bucket
-    walks: Mapping[str, Walk]
-    """Of the variants that support this call, by name."""
+    variant_names: Sequence[str]
     has_reference: bool
+
+    @abstractmethod
+    def walk(self, variant: str) -> Walk | None:
+        """None if the variant does not support this call."""
 
     @abstractmethod
     def testbed(self) -> Testbed: ...
@@ -43,7 +46,8 @@ class Task(ABC):
     @cached_property
     def candidates(self) -> list[Candidate]:
         """In the order declared, which puts the best guess first."""
-        candidates = [found for variant, walk in self.walks.items() for found in all_candidates(variant, walk)]
+        walks = {variant: self.walk(variant) for variant in self.variant_names}
+        candidates = [found for variant, walk in walks.items() if walk for found in all_candidates(variant, walk)]
         if not candidates:
             raise ValueError(f"{self.bucket.operator} has no variant or config for {self.summary()}")
         return candidates

@@ -35,12 +35,12 @@ def log_softmax_backward_inner_one_tile_bf16(
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(y, dy, tile, "")
-    stats = sums.empty(ROWS, tl.float32)
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, ends, "")
-        stats = fold(stats, end_values)
-    stats = fold(stats, values)
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
     write(out, tile, values, stats)
     if y.PEELED:
         write(out, ends, end_values, stats)
@@ -116,8 +116,7 @@ def log_softmax_backward_non_inner_one_tile_bf16(
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(y, dy, tile, "")
-    stats = sums.empty(ROWS, tl.float32)
-    stats = fold(stats, values)
+    stats = fold(None, values)
     write(out, tile, values, stats)
 
 
@@ -183,13 +182,13 @@ def log_softmax_backward_inner_shared_bf16(
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, ends, "")
-    exchange.publish(slots, rows, parts, part, fold(sums.empty(ROWS, tl.float32), values))
+    exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
     if missing:
         # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
         for other in range(parts):
             theirs = read(y, dy, tiles.tile_of(rows, shape, other, TILE), "")
-            exchange.publish(slots, rows, parts, other, fold(sums.empty(ROWS, tl.float32), theirs))
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
             values = read(y, dy, tile, "")  # cheaper than registers for two tiles
@@ -214,13 +213,13 @@ def log_softmax_backward_non_inner_shared_bf16(
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
     values = read(y, dy, tile, "")
-    exchange.publish(slots, rows, parts, part, fold(sums.empty(ROWS, tl.float32), values))
+    exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
     if missing:
         # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
         for other in range(parts):
             theirs = read(y, dy, tiles.tile_of(rows, shape, other, TILE), "")
-            exchange.publish(slots, rows, parts, other, fold(sums.empty(ROWS, tl.float32), theirs))
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
             values = read(y, dy, tile, "")  # cheaper than registers for two tiles

@@ -35,12 +35,12 @@ def log_softmax_backward_inner_one_tile_fp64(
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(y, dy, tile, "")
-    stats = sums.empty(ROWS, tl.float64)
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, ends, "")
-        stats = fold(stats, end_values)
-    stats = fold(stats, values)
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
     write(out, tile, values, stats)
     if y.PEELED:
         write(out, ends, end_values, stats)
@@ -116,8 +116,7 @@ def log_softmax_backward_non_inner_one_tile_fp64(
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(y, dy, tile, "")
-    stats = sums.empty(ROWS, tl.float64)
-    stats = fold(stats, values)
+    stats = fold(None, values)
     write(out, tile, values, stats)
 
 

@@ -34,12 +34,12 @@ def log_softmax_inner_one_tile_fp64(
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(x, tile, "")
-    stats = online.empty(ROWS, tl.float64)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
-        stats = fold(stats, end_values)
-    stats = fold(stats, values)
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
     write(out, tile, values, stats)
     if x.PEELED:
         write(out, ends, end_values, stats)
@@ -115,8 +115,7 @@ def log_softmax_non_inner_one_tile_fp64(
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(x, tile, "")
-    stats = online.empty(ROWS, tl.float64)
-    stats = fold(stats, values)
+    stats = fold(None, values)
     write(out, tile, values, stats)
 
 

@@ -38,12 +38,12 @@ def logsumexp_backward_inner_one_tile_bf16(
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(x, dy, tile, "")
-    stats = online.empty(ROWS, tl.float32)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, dy, ends, "")
-        stats = fold(stats, end_values)
-    stats = fold(stats, values)
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
     write(out, tile, values, stats)
     if x.PEELED:
         write(out, ends, end_values, stats)
@@ -119,8 +119,7 @@ def logsumexp_backward_non_inner_one_tile_bf16(
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(x, dy, tile, "")
-    stats = online.empty(ROWS, tl.float32)
-    stats = fold(stats, values)
+    stats = fold(None, values)
     write(out, tile, values, stats)
 
 
@@ -186,13 +185,13 @@ def logsumexp_backward_inner_shared_bf16(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, dy, ends, "")
-    exchange.publish(slots, rows, parts, part, fold(online.empty(ROWS, tl.float32), values))
+    exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
     if missing:
         # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
         for other in range(parts):
             theirs = read(x, dy, tiles.tile_of(rows, shape, other, TILE), "")
-            exchange.publish(slots, rows, parts, other, fold(online.empty(ROWS, tl.float32), theirs))
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
             values = read(x, dy, tile, "")  # cheaper than registers for two tiles
@@ -217,13 +216,13 @@ def logsumexp_backward_non_inner_shared_bf16(
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
     values = read(x, dy, tile, "")
-    exchange.publish(slots, rows, parts, part, fold(online.empty(ROWS, tl.float32), values))
+    exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
     if missing:
         # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
         for other in range(parts):
             theirs = read(x, dy, tiles.tile_of(rows, shape, other, TILE), "")
-            exchange.publish(slots, rows, parts, other, fold(online.empty(ROWS, tl.float32), theirs))
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
             values = read(x, dy, tile, "")  # cheaper than registers for two tiles

@@ -32,12 +32,12 @@ def logsumexp_inner_one_tile_bf16(
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(x, tile, "")
-    stats = online.empty(ROWS, tl.float32)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
-        stats = fold(stats, end_values)
-    stats = fold(stats, values)
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
     write(out, rows, stats)
 
 
@@ -99,8 +99,7 @@ def logsumexp_non_inner_one_tile_bf16(
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(x, tile, "")
-    stats = online.empty(ROWS, tl.float32)
-    stats = fold(stats, values)
+    stats = fold(None, values)
     write(out, rows, stats)
 
 

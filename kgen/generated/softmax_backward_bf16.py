@@ -37,12 +37,12 @@ def softmax_backward_inner_one_tile_bf16(
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(y, dy, scale, tile, "")
-    stats = sums.empty(ROWS, tl.float32)
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, scale, ends, "")
-        stats = fold(stats, end_values)
-    stats = fold(stats, values)
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
     write(out, tile, values, stats)
     if y.PEELED:
         write(out, ends, end_values, stats)
@@ -118,8 +118,7 @@ def softmax_backward_non_inner_one_tile_bf16(
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(y, dy, scale, tile, "")
-    stats = sums.empty(ROWS, tl.float32)
-    stats = fold(stats, values)
+    stats = fold(None, values)
     write(out, tile, values, stats)
 
 
@@ -185,13 +184,13 @@ def softmax_backward_inner_shared_bf16(
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, scale, ends, "")
-    exchange.publish(slots, rows, parts, part, fold(sums.empty(ROWS, tl.float32), values))
+    exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
     if missing:
         # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
         for other in range(parts):
             theirs = read(y, dy, scale, tiles.tile_of(rows, shape, other, TILE), "")
-            exchange.publish(slots, rows, parts, other, fold(sums.empty(ROWS, tl.float32), theirs))
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
             values = read(y, dy, scale, tile, "")  # cheaper than registers for two tiles
@@ -216,13 +215,13 @@ def softmax_backward_non_inner_shared_bf16(
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
     values = read(y, dy, scale, tile, "")
-    exchange.publish(slots, rows, parts, part, fold(sums.empty(ROWS, tl.float32), values))
+    exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
     if missing:
         # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
         for other in range(parts):
             theirs = read(y, dy, scale, tiles.tile_of(rows, shape, other, TILE), "")
-            exchange.publish(slots, rows, parts, other, fold(sums.empty(ROWS, tl.float32), theirs))
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
             values = read(y, dy, scale, tile, "")  # cheaper than registers for two tiles

@@ -37,12 +37,12 @@ def softmax_backward_inner_one_tile_fp64(
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(y, dy, scale, tile, "")
-    stats = sums.empty(ROWS, tl.float64)
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, scale, ends, "")
-        stats = fold(stats, end_values)
-    stats = fold(stats, values)
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
     write(out, tile, values, stats)
     if y.PEELED:
         write(out, ends, end_values, stats)
@@ -118,8 +118,7 @@ def softmax_backward_non_inner_one_tile_fp64(
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(y, dy, scale, tile, "")
-    stats = sums.empty(ROWS, tl.float64)
-    stats = fold(stats, values)
+    stats = fold(None, values)
     write(out, tile, values, stats)
 
 

@@ -42,12 +42,12 @@ def softmax_inner_one_tile_fp16(
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(x, mask, scale, tile, "")
-    stats = online.empty(ROWS, tl.float32)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, mask, scale, ends, "")
-        stats = fold(stats, end_values)
-    stats = fold(stats, values)
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
     write(out, tile, values, stats)
     if x.PEELED:
         write(out, ends, end_values, stats)
@@ -123,8 +123,7 @@ def softmax_non_inner_one_tile_fp16(
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(x, mask, scale, tile, "")
-    stats = online.empty(ROWS, tl.float32)
-    stats = fold(stats, values)
+    stats = fold(None, values)
     write(out, tile, values, stats)
 
 
@@ -190,13 +189,13 @@ def softmax_inner_shared_fp16(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, mask, scale, ends, "")
-    exchange.publish(slots, rows, parts, part, fold(online.empty(ROWS, tl.float32), values))
+    exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
     if missing:
         # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
         for other in range(parts):
             theirs = read(x, mask, scale, tiles.tile_of(rows, shape, other, TILE), "")
-            exchange.publish(slots, rows, parts, other, fold(online.empty(ROWS, tl.float32), theirs))
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
             values = read(x, mask, scale, tile, "")  # cheaper than registers for two tiles
@@ -221,13 +220,13 @@ def softmax_non_inner_shared_fp16(
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
     values = read(x, mask, scale, tile, "")
-    exchange.publish(slots, rows, parts, part, fold(online.empty(ROWS, tl.float32), values))
+    exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
     if missing:
         # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
         for other in range(parts):
             theirs = read(x, mask, scale, tiles.tile_of(rows, shape, other, TILE), "")
-            exchange.publish(slots, rows, parts, other, fold(online.empty(ROWS, tl.float32), theirs))
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
             values = read(x, mask, scale, tile, "")  # cheaper than registers for two tiles

@@ -42,12 +42,12 @@ def softmax_inner_one_tile_fp64(
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(x, mask, scale, tile, "")
-    stats = online.empty(ROWS, tl.float64)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, mask, scale, ends, "")
-        stats = fold(stats, end_values)
-    stats = fold(stats, values)
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
     write(out, tile, values, stats)
     if x.PEELED:
         write(out, ends, end_values, stats)
@@ -123,8 +123,7 @@ def softmax_non_inner_one_tile_fp64(
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
     values = read(x, mask, scale, tile, "")
-    stats = online.empty(ROWS, tl.float64)
-    stats = fold(stats, values)
+    stats = fold(None, values)
     write(out, tile, values, stats)
 
 

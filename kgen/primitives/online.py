@@ -31,10 +31,15 @@ def empty(ROWS: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def fold(stats, scores):
-    """Takes in a tile of scores. What was summed so far is rescaled to the new maximum."""
-    old_top, total = stats
-    top = finite(tl.maximum(old_top, row_max(scores)))
-    return top, total * exp(old_top - top) + row_sum(exp(scores - top))
+    """Takes in a tile of scores. What was summed so far, unless `stats` is None, is rescaled to the new maximum."""
+    if stats is None:
+        top = finite(row_max(scores))
+        total = row_sum(exp(scores - top))
+    else:
+        old_top, old_total = stats
+        top = finite(tl.maximum(old_top, row_max(scores)))
+        total = old_total * exp(old_top - top) + row_sum(exp(scores - top))
+    return top, total
 
 
 @triton.jit

@@ -15,7 +15,7 @@ def empty(ROWS: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def fold(stats, terms):
-    return (stats[0] + row_sum(terms),)
+    return (row_sum(terms) if stats is None else stats[0] + row_sum(terms),)
 
 
 @triton.jit

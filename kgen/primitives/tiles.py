@@ -1,7 +1,7 @@
 """Addresses tiles of tensors of any rank and strides.
 
 A *row* is the set of elements that reduce to one value, whichever way they lie in memory, and a *tile* is
-[ROWS, TILE] of them. The dimensions that are not reduced are the `rows` axis, which a tile spans, and the `batch`.
+[ROWS, TILE] of them. The dimensions that are not reduced are the `run`, which a tile spans, and the `batch`.
 
 Sizes and strides arrive *tagged*. Triton compiles again when an integer becomes 1 or a multiple of 16, and has no way
 to turn that off inside a tuple. So the host doubles each number, and adds 1 unless it vouches for a multiple of 8.
@@ -22,13 +22,15 @@ def tag(number: int, aligned: bool = False) -> int:
     return 2 * number + (not aligned)
 
 
-def tag_constant(number: int) -> Any:
-    return tl.constexpr(2 * number)
+UNIT_STRIDE = tl.constexpr(tag(1, aligned=True))
+"""A constant, so that Triton sees which accesses are contiguous."""
 
 
 class Shape(NamedTuple):
     batch: tuple[Any, ...]
+    run: tuple[Any, ...]
     rows: Any
+    """The product of `run`."""
     reduced: tuple[Any, ...]
     n: Any
     """The length of a row: the product of `reduced`."""
@@ -43,7 +45,7 @@ class Shape(NamedTuple):
 class Operand(NamedTuple):
     ptr: Any
     row_strides: tuple[Any, ...]
-    """For `Shape.batch`, then for `Shape.rows`."""
+    """For `Shape.batch`, then for `Shape.run`."""
     reduced_strides: tuple[Any, ...]
     PEELED: Any
     """Rows start off the 16-byte grid. Tiles cover each row's aligned middle, and `ends_of` the rest."""
@@ -113,7 +115,7 @@ def locate(block, shape, operand, ROWS: tl.constexpr):
     if ROWS > 1:
         row += tl.arange(0, ROWS)[:, None]
     live = row < count if ROWS > 1 else tl.full([], True, tl.int1)
-    position = unravel(batch, shape.batch) + (row,)
+    position = unravel(batch, shape.batch) + unravel(row, shape.run)
     if operand.PEELED:
         head = (-offset(position, operand.row_strides) & (PEEL - 1)).to(tl.int32)
         body = (n - head) // PEEL * PEEL

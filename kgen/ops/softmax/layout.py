@@ -9,10 +9,14 @@ import triton.language as tl
 
 from kgen.autotune import Buffer
 from kgen.autotune.buffer import strides_of
-from kgen.primitives.tiles import PEEL, VECTOR, Operand, Shape, tag, tag_constant
+from kgen.primitives.tiles import PEEL, UNIT_STRIDE, VECTOR, Operand, Shape, tag
 
 # Shorter unaligned rows are as fast with narrow accesses.
 LONGEST_UNPEELED = 2048
+# A run with fewer rows, and too few elements to keep a warp busy, takes in a batch dimension at the price of a division.
+SHORTEST_RUN, SMALLEST_TILE = 16, 512
+
+FLAGS = {False: tl.constexpr(False), True: tl.constexpr(True)}
 
 
 class Axis(NamedTuple):
@@ -39,81 +43,99 @@ class Layout:
     """All of the above that Triton compiles for."""
 
 
+class Axes(NamedTuple):
+    batch: list[Axis]
+    run: list[Axis]
+    reduced: list[Axis]
+
+
 def arrange(
     shape: Sequence[int], dims: Collection[int], buffers: Mapping[str, Buffer], per_row: Collection[str] = ()
 ) -> Layout:
     """`buffers` broadcast to `shape`, except those named in `per_row`, which have one value for each row."""
+    full = [name for name in buffers if name not in per_row]
     strides = {
         name: _per_row_strides(buffer, shape, dims) if name in per_row else _broadcast_strides(buffer, shape)
         for name, buffer in buffers.items()
     }
-    full = [name for name in buffers if name not in per_row]
-    axes = {dim: Axis(size, {name: strides[name][dim] for name in buffers}) for dim, size in enumerate(shape)}
-    reduced = _merged([axes[dim] for dim in axes if dim in dims], full[-1]) or [Axis(1, dict.fromkeys(buffers, 1))]
-    batch = _merged([axes[dim] for dim in axes if dim not in dims], full[-1])
-    # The stride of a missing axis is never used. This one neither is special nor spoils the alignment.
-    missing = Axis(1, dict.fromkeys(buffers, VECTOR))
-    rows = batch.pop(_tile_axis(batch, full)) if batch else missing
-    batch = batch or [missing]
-    n = math.prod(axis.size for axis in reduced)
+    batch, run, reduced = axes = _group_axes(shape, dims, strides, full)
+    rows, n, every_axis = _length(run), _length(reduced), [*batch, *run, *reduced]
 
-    along = {name for name in full if reduced[-1].strides[name] == 1}
-    across = {name for name in full if name not in along and rows.strides[name] == 1}
-    aligned = {
-        name
-        for name in along | across
-        if _is_aligned(name, buffers[name], reduced[-1] if name in along else rows, [*batch, rows, *reduced])
-    }
-    peeled = (
-        n > LONGEST_UNPEELED
-        and len(reduced) == 1
-        and len(along) == len(full) > len(aligned)
-        and all(buffers[name].misalignment == 0 for name in full)
-        and all(len({axis.strides[name] % PEEL.value for name in full}) == 1 for axis in (*batch, rows))
-    )
+    # The axis along which each operand is contiguous, of the two that a tile's threads can follow.
+    unit = {name: axis for axis in (run[-1], reduced[-1]) for name in full if axis.strides[name] == 1}
+    along = {name for name in unit if unit[name] is reduced[-1]}
+    aligned = {name for name in unit if _is_aligned(name, buffers[name], unit[name], every_axis)}
+    peeled = len(along) == len(full) > len(aligned) and _can_peel(axes, [buffers[name] for name in full], full)
+    rows_aligned, n_aligned = bool(aligned - along), bool(aligned & along)
 
-    def tagged(name: str, axis: Axis) -> Any:
-        is_unit = (axis is reduced[-1] and name in along) or (axis is rows and name in across)
-        return tag_constant(1) if is_unit else tag(axis.strides[name], name in aligned)
+    def tagged(name: str, axes: Sequence[Axis]) -> tuple[Any, ...]:
+        contiguous, vouched = unit.get(name), name in aligned
+        return tuple([UNIT_STRIDE if axis is contiguous else tag(axis.strides[name], vouched) for axis in axes])
 
     def kind(name: str) -> str:
-        if name not in along | across:
+        if name not in unit:
             return "strided"
         suffix = " peeled" if peeled else "" if name in aligned else " unaligned"
         return ("inner" if name in along else "non-inner") + suffix
 
-    first, kinds = full[0], {name: kind(name) for name in full}
-    inner = first in along or (
-        first not in across and (rows is missing or reduced[-1].strides[first] < rows.strides[first])
-    )
-    words = [kinds[first], *(f"{name}={kinds[name]}" for name in full if kinds[name] != kinds[first])]
-    words += [
-        f"{label}_dims={len(group)}" for label, group in (("batch", batch), ("reduced", reduced)) if len(group) > 1
-    ]
-    n_aligned = bool(along & aligned)
+    first = full[0]
+    inner = first in along if first in unit else rows == 1 or reduced[-1].strides[first] < run[-1].strides[first]
+    words = [kind(first), *(f"{name}={kind(name)}" for name in full[1:] if kind(name) != kind(first))]
+    words += [f"{group}_dims={len(members)}" for group, members in zip(Axes._fields, axes, strict=True) if members[1:]]
     return Layout(
-        batch=math.prod(axis.size for axis in batch),
-        rows=rows.size,
+        batch=_length(batch),
+        rows=rows,
         n=n,
         inner=inner,
-        crosswise=bool(across) or not inner,
+        crosswise=len(along) < len(unit) or not inner,
         vectorised=peeled or len(aligned) == len(full),
         shape=Shape(
-            batch=tuple(tag(axis.size) for axis in batch),
-            rows=tag(rows.size, bool(across & aligned)),
-            reduced=tuple(tag(axis.size, n_aligned and axis is reduced[-1]) for axis in reduced),
+            batch=_tagged_sizes(batch, False),
+            run=_tagged_sizes(run, rows_aligned),
+            rows=tag(rows, rows_aligned),
+            reduced=_tagged_sizes(reduced, n_aligned),
             n=tag(n, n_aligned),
         ),
         operands={
-            name: Operand(
-                buffer,
-                tuple(tagged(name, axis) for axis in (*batch, rows)),
-                tuple(tagged(name, axis) for axis in reduced),
-                tl.constexpr(peeled and name in full),
-            )
+            name: Operand(buffer, tagged(name, batch + run), tagged(name, reduced), FLAGS[peeled and name in full])
             for name, buffer in buffers.items()
         },
         name=", ".join(words),
+    )
+
+
+def _group_axes(
+    shape: Sequence[int], dims: Collection[int], strides: Mapping[str, Sequence[int]], full: Sequence[str]
+) -> Axes:
+    axes = [Axis(size, {name: own[dim] for name, own in strides.items()}) for dim, size in enumerate(shape)]
+    reduced = _merged([axis for dim, axis in enumerate(axes) if dim in dims], full[-1])
+    batch = _merged([axis for dim, axis in enumerate(axes) if dim not in dims], full[-1])
+    run = [batch.pop(_tile_axis(batch, full))] if batch else []
+    if batch and run[0].size < SHORTEST_RUN and run[0].size * _length(reduced) < SMALLEST_TILE:
+        run.insert(0, batch.pop())
+    # An empty group gets an axis of one element. Its stride is never used, and is picked not to spoil the alignment.
+    return Axes(
+        batch or [Axis(1, dict.fromkeys(strides, VECTOR))],
+        run or [Axis(1, dict.fromkeys(strides, VECTOR))],
+        reduced or [Axis(1, dict.fromkeys(strides, 1))],
+    )
+
+
+def _length(axes: Sequence[Axis]) -> int:
+    return math.prod([axis.size for axis in axes])
+
+
+def _tagged_sizes(axes: Sequence[Axis], last_is_aligned: bool) -> tuple[int, ...]:
+    return (*[tag(axis.size) for axis in axes[:-1]], tag(axes[-1].size, last_is_aligned))
+
+
+def _can_peel(axes: Axes, buffers: Sequence[Buffer], names: Sequence[str]) -> bool:
+    """Each row must start equally far off the grid in every operand."""
+    return (
+        len(axes.reduced) == 1
+        and axes.reduced[0].size > LONGEST_UNPEELED
+        and not any(buffer.misalignment for buffer in buffers)
+        and all(len({axis.strides[name] % PEEL.value for name in names}) == 1 for axis in axes.batch + axes.run)
     )
 
 
