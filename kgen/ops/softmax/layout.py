@@ -13,7 +13,7 @@ from kgen.primitives.tiles import PEEL, UNIT_STRIDE, VECTOR, Operand, Shape, tag
 
 # Shorter unaligned rows are as fast with narrow accesses.
 LONGEST_UNPEELED = 2048
-# A run with fewer rows, and too few elements to keep a warp busy, takes in a batch dimension at the price of a division.
+# A run with fewer rows, and too few elements for a warp, takes in a batch dimension at the price of a division.
 SHORTEST_RUN, SMALLEST_TILE = 16, 512
 
 FLAGS = {False: tl.constexpr(False), True: tl.constexpr(True)}
