@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import triton
-from helpers import DEVICE, ON_GPU, needs_gpu, randn
+import triton.language as tl
+from helpers import DEVICE, ON_GPU, needs_gpu, python, randn
 from kernels import BLOCKS, accumulate, by_blocks
 from triton import Config
 
@@ -172,6 +173,7 @@ def test_editing_a_helper_misses_the_old_record(tmp_path, contests):
         path.write_text(f"""{comment}
 import triton
 import triton.language as tl
+import triton.language as tl
 
 @triton.jit
 def helper():
@@ -189,6 +191,35 @@ def fill(x, out, n, BLOCK: tl.constexpr):
     assert (run(kernel_with("first", 1.0)), len(contests)) == (1, 1)
     assert (run(kernel_with("moved", 1.0, "# one line down\n")), len(contests)) == (1, 1)
     assert (run(kernel_with("edited", 2.0)), len(contests)) == (2, 2)
+
+
+@triton.jit
+def apply(x, out, n, BLOCK: tl.constexpr, HELPER: tl.constexpr, num_stages: tl.constexpr = 2):
+    tl.store(out + tl.arange(0, BLOCK), HELPER(num_stages), tl.arange(0, BLOCK) < n)
+
+
+@triton.jit
+def same(value):
+    return value
+
+
+@triton.jit
+def negated(value):
+    return -value
+
+
+def test_a_helper_passed_as_an_argument_is_part_of_the_source(contests):
+    results = [run(autotune(BLOCKS, ["n"])(apply), 20, HELPER=helper) for helper in (same, negated, same)]
+    assert (results, len(contests)) == ([3, -3, 3], 2)  # the config's num_stages beats the signature's
+
+
+def test_a_thread_tunes_after_the_main_thread_has_returned():
+    script = f"""
+import threading, torch, kgen
+softmax, x = kgen.softmax, torch.zeros(2, 8, device="{DEVICE}")
+threading.Thread(target=lambda: threading.main_thread().join() or print(softmax(x)[0, 0].item())).start()
+"""
+    assert python("-c", script).stdout == "0.125\n"
 
 
 def test_two_threads_tune_once(contests):

@@ -107,6 +107,7 @@ def test_dtypes_as_people_type_them():
         ("cache show 7", "no record 7"),
         ("cache show 99999999999999999999", "ID"),
         ("cache list --dtype bf61", "'bf61' is not a dtype"),
+        ("cache clear --yes --dtype integer", "'integer' is not a dtype"),
         ("cache clear", "--yes"),
         ("cache clear --yes --gpu=", "empty"),
         ("--bogus", "--bogus"),

@@ -11,7 +11,9 @@ from triton import Config
 import kgen
 from kgen.autotune import Buffer, Operator, Problem, Variant, autotune, contest, selection
 from kgen.autotune.accuracy import Expectation
+from kgen.autotune.operator import task_for
 from kgen.cache.records import Filter
+from kgen.ops.softmax.checking import corners
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,9 +136,14 @@ def test_the_check_is_relative_to_tiny_outputs(dtype):
 
 
 def test_a_large_input_is_checked_at_both_ends():
-    from kgen.ops.softmax.sampling import corners
-
     x = torch.empty(3, 1001, 1000)
     (first, _), (last, (output,)) = corners((x, 1, None, None, None), [x])
     assert first[0].data_ptr() == x.data_ptr() and first[0].shape == last[0].shape == (1, 1001, 261)
     assert output[-1, -1, -1].data_ptr() == x[-1, -1, -1].data_ptr()
+
+
+def test_configs_that_read_the_same_are_told_apart():
+    hooks = [lambda args: args["x"].zero_(), lambda args: None]
+    configs = [Config({"BLOCK": 64}, pre_hook=hook) for hook in hooks]
+    task = task_for(doubler(Variant("hooked", [autotune(configs, [])(double)], launch)), [randn(100)])
+    assert [task.find("hooked", candidate.config).configs[0].pre_hook for candidate in task.candidates] == hooks

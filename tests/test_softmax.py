@@ -1,10 +1,17 @@
 """The public functions, as a user calls them."""
 
+import numpy
 import pytest
 import torch
 from helpers import DEVICE, FLOATS, ON_GPU, assert_accurate, python, randn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kgen
+from kgen.autotune import Buffer
+from kgen.autotune.contest import hold_contest
+from kgen.autotune.operator import task_for
+from kgen.autotune.operator_task import OperatorTask
+from kgen.ops.registry import operator_named
 
 NAMES = ["softmax", "log_softmax", "logsumexp"]
 each_function = pytest.mark.parametrize("name", NAMES)
@@ -152,10 +159,53 @@ def test_second_derivative(name, deterministic):
     )
 
 
-def test_a_constant_incoming_gradient_can_be_tuned_on():
-    x = randn(5, 23).requires_grad_()
+@pytest.mark.parametrize("n", [1, 2, 115, 128, 142])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ["softmax.backward", "log_softmax.backward"])
+def test_a_constant_incoming_gradient_rejects_no_candidate(name, n, dtype):
+    y, dy = randn(1, n, dtype=dtype), randn(1, 1, dtype=dtype).expand(1, n)
+    trials = hold_contest(task_for(operator_named(name), (y, dy, -1, dtype)))
+    assert {trial.status for trial in trials} <= {"won", "lost", "dropped"}
+
+
+def test_the_gradient_of_a_sum_is_zero():
+    x = randn(1, 128).requires_grad_()
     kgen.softmax(x).sum().backward()
-    assert x.grad.abs().max() < 1e-6
+    assert x.grad.abs().max() < 1e-7
+
+
+def test_a_scale_that_overflows_gives_nan_as_in_torch():
+    assert kgen.softmax(randn(2, 9), scale=1e39).isnan().all()
+
+
+@pytest.mark.parametrize("dim", [numpy.int64(1), torch.tensor(1)], ids=["numpy", "tensor"])
+def test_any_integer_is_a_dim(dim):
+    x = randn(3, 40)
+    assert torch.equal(kgen.softmax(x, dim), kgen.softmax(x, 1))
+    assert torch.equal(kgen.logsumexp(x, (dim,)), kgen.logsumexp(x, 1))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_logsumexp_gradient_beside_infinity(create_graph):
+    x = torch.tensor([1, torch.inf, 2], device=DEVICE, requires_grad=True)
+    (dx,) = torch.autograd.grad(kgen.logsumexp(x, 0), x, create_graph=create_graph)
+    assert dx.nan_to_num(7).tolist() == [0, 7, 0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "make_fx"])
+def test_tracing_is_refused_and_not_left_empty(trace):
+    kgen.softmax(x := randn(3, 40))
+    with pytest.raises(RuntimeError, match="cannot be traced"):
+        trace(lambda x: kgen.softmax(x), x)
+
+
+def test_a_slice_is_tuned_without_its_gaps():
+    last_tokens = Buffer((8, 128256), torch.bfloat16, strides=(4096 * 128256, 1))
+    task = OperatorTask(operator_named("softmax"), (last_tokens, -1), torch.device(DEVICE))
+    assert task.stand_in().args[0].strides == (128256 + 128, 1)
+    x = randn(2, 3, 50, 40)[:, :, -1]
+    assert_accurate(kgen.softmax(x), torch.softmax, x, -1, dim=-1)
 
 
 def test_forward_mode_is_refused_and_not_dropped():
@@ -192,6 +242,7 @@ def test_inside_torch_compile():
         (lambda x: kgen.softmax(x, mask=x.long()), TypeError, "mask must be boolean"),
         (lambda x: kgen.softmax(x, mask=x.to("meta")), ValueError, "meta"),
         (lambda x: kgen.logsumexp(x, (0, -2)), ValueError, "different dimensions"),
+        (lambda x: kgen.explain(torch.softmax, x, 1), TypeError, "one of kgen's functions"),
         (lambda x: kgen.logsumexp(x, 0, 1), TypeError, "keepdim"),
     ],
 )

@@ -13,10 +13,13 @@ class Expectation:
     """Allows twice the error of torch's own result, plus rounding, relative to the size of the output."""
 
     def __init__(self, reference: Callable[..., Any], args: Sequence[Any]) -> None:
-        self._exact = as_tuple(reference(*map(_widened, args)))
-        self._torch_errors = [
-            _errors(native, exact) for native, exact in zip(as_tuple(reference(*args)), self._exact, strict=True)
+        natives = as_tuple(reference(*args))
+        # What overflows in torch's own dtype is expected to overflow.
+        self._exact = [
+            exact.where(native.isfinite(), native)
+            for native, exact in zip(natives, as_tuple(reference(*map(_widened, args))), strict=True)
         ]
+        self._torch_errors = [_errors(native, exact) for native, exact in zip(natives, self._exact, strict=True)]
 
     def fault(self, outputs: Sequence[torch.Tensor], slack: float = 1) -> str | None:
         for output, exact, torch_errors in zip(outputs, self._exact, self._torch_errors, strict=True):

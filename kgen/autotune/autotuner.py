@@ -93,7 +93,7 @@ class Autotuner(Layer):
         if both := values.keys() & (call.given.keys() | call.supplied.keys()):
             raise ValueError(f"{self.__name__} tunes {', '.join(sorted(both))}, so nothing else may supply that")
         hooks = (*call.hooks, config.pre_hook) if config.pre_hook else call.hooks
-        return replace(call, defaults=OPTION_DEFAULTS | call.defaults, supplied=call.supplied | values, hooks=hooks)
+        return replace(call, defaults=call.defaults | OPTION_DEFAULTS, supplied=call.supplied | values, hooks=hooks)
 
 
 class KernelTask(Task):

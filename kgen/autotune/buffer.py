@@ -1,17 +1,19 @@
 """Buffer: a tensor's description without its memory."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 
 from kgen.autotune.signature import ALIGNMENT
 from kgen.dtypes import short_name
 
+NARROW_GAP = 128
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Stands for a tensor while an operator plans its launches. Heuristics can read it as they would the tensor."""
+    """Stands for a tensor while an operator plans its launches."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -64,6 +66,20 @@ def buffer_of(tensor: torch.Tensor) -> Buffer:
         raise TypeError(f"kgen needs a tensor with its own memory, not a {type(tensor).__name__}")
     misalignment = tensor.data_ptr() % ALIGNMENT
     return Buffer(tuple(tensor.shape), tensor.dtype, strides=tensor.stride(), misalignment=misalignment)
+
+
+def with_narrow_gaps(buffer: Buffer) -> Buffer:
+    """Wide gaps in memory are narrowed. The order of the dimensions, their alignment and which of them merge stay."""
+    strides, old_end, new_end = list(strides_of(buffer)), 0, 0
+    for stride, dim in sorted((stride, dim) for dim, stride in enumerate(strides) if stride and buffer.shape[dim] > 1):
+        if stride < old_end:
+            return buffer  # its elements overlap
+        if stride == old_end:
+            strides[dim] = new_end
+        else:
+            strides[dim] = min(stride, new_end + NARROW_GAP + (stride - new_end) % NARROW_GAP)
+        old_end, new_end = stride * buffer.shape[dim], strides[dim] * buffer.shape[dim]
+    return replace(buffer, strides=tuple(strides))
 
 
 def random_tensor(buffer: Buffer, generator: torch.Generator) -> torch.Tensor:

@@ -1,8 +1,9 @@
 """Lists every way that a variant can run, and finds one of them again."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +25,10 @@ class Candidate:
     configs: tuple[Config, ...]
     """One for each Autotuner on the way."""
     calls: Sequence[Call]
+    namesakes: int = 0
+    """How many earlier candidates have configs that read the same, such as two lambdas."""
+    # Not a cached_property: before Python 3.12 that has one lock for all instances, and they would compile in turn.
+    _launchers: list[Launcher | None] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @cached_property
     def config(self) -> str:
@@ -34,15 +39,15 @@ class Candidate:
             if config.pre_hook:
                 values["pre_hook"] = config.pre_hook
             merged |= {f"{name}.{position}" if name in merged else name: value for name, value in values.items()}
+        if self.namesakes:
+            merged["#"] = self.namesakes + 1
         return json.dumps(merged, default=stable_name)
 
     def load(self) -> list[Launcher | None]:
         """A launcher for each call. Raises if one cannot compile or run on the current GPU."""
+        if not self._launchers:
+            self._launchers[:] = [call.load() for call in self.calls]
         return self._launchers
-
-    @cached_property
-    def _launchers(self) -> list[Launcher | None]:
-        return [call.load() for call in self.calls]
 
 
 def chosen_options(config: Config) -> dict[str, Any]:
@@ -52,8 +57,8 @@ def chosen_options(config: Config) -> dict[str, Any]:
 
 
 def stable_name(value: Any) -> str:
-    """Text that is the same in every process, which a function's `repr` is not."""
-    return getattr(value, "__name__", None) or str(value)
+    """Text that is the same in every process, so without the addresses that a `repr` may hold."""
+    return getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", str(value))
 
 
 def all_candidates(variant: str, walk: Walk) -> Iterator[Candidate]:

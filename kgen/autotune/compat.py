@@ -17,14 +17,17 @@ from triton.runtime import driver, interpreter
 from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction
 
+from kgen.autotune.threads import submit
+
 _C_LAUNCHER_HAS_RUN = triton.__version__.startswith("3.6.")
 _RAW_ALLOCATOR_HAS_RUN = torch.__version__.startswith("2.11.")
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
 
-# Both are called on every launch, where torch's Python wrappers around them would show.
+# These are called on every launch, where torch's Python wrappers around them would show.
 deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 PROFILER_HOOKS: list[Any] = triton.knobs.runtime.launch_enter_hook.calls
@@ -35,6 +38,11 @@ Grid = tuple[int, int, int]
 
 def in_forward_mode_ad() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_tracing() -> bool:
+    """By `torch.jit.trace` or `make_fx`, neither of which would see a launch."""
+    return torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def current_gpu() -> int:
@@ -64,7 +72,11 @@ class Launcher:
         self._flat = flatten and _C_LAUNCHER_HAS_RUN and any(isinstance(kind, tuple) for kind in self._types)
         if self._flat:
             binary = _with_flat_launcher(binary)
+        # `binary.run` alone would take another thread's half-done load for done, and a failed one too.
+        binary._init_handles()
         run, active = binary.run, driver.active
+        if isinstance(run, partial):
+            run()  # Triton's stub, which raises what went wrong
         flags: tuple[Any, ...] = ()
         if _C_LAUNCHER_HAS_RUN and hasattr(run, "launch") and not (run.global_scratch_size or run.profile_scratch_size):
             run, flags = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
@@ -116,7 +128,7 @@ def allocator(
 def start_triton() -> list[Future[Any]]:
     """Triton's first use hashes its library and builds a C module. This does both in the background, and once."""
     pool = ThreadPoolExecutor(2, "kgen-start")
-    steps = [] if INTERPRETING else [pool.submit(triton_key), pool.submit(lambda: driver.active)]
+    steps = [] if INTERPRETING else [submit(pool, triton_key), submit(pool, lambda: driver.active)]
     pool.shutdown(wait=False)
     return steps
 

@@ -12,6 +12,7 @@ from kgen.autotune import compat
 from kgen.autotune.candidates import Candidate
 from kgen.autotune.device import made_current
 from kgen.autotune.task import Task
+from kgen.autotune.threads import submit
 from kgen.autotune.timing import Stopwatch
 from kgen.cache.records import Status, Trial
 
@@ -93,7 +94,7 @@ def _loading(candidates: Sequence[Candidate], device: torch.device) -> Iterator[
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "kgen-compile") as pool:
         compat.wait_for_triton()
         # The last are the most elaborate, and take longest.
-        attempts = [pool.submit(load, candidate) for candidate in reversed(candidates)]
+        attempts = [submit(pool, load, candidate) for candidate in reversed(candidates)]
         yield errors
     # A failure is stored for good, so make sure that it was not a race between the threads.
     for candidate, attempt in zip(candidates, reversed(attempts), strict=True):

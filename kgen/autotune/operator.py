@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kgen.autotune.buffer import Buffer, buffer_of
 from kgen.autotune.candidates import Candidate
-from kgen.autotune.compat import any_autocast, deterministic, in_forward_mode_ad
+from kgen.autotune.compat import any_autocast, deterministic, dispatch_modes, in_forward_mode_ad, is_tracing
 from kgen.autotune.declaration import Problem, Variant, Workload
 from kgen.autotune.device import default_device, goes_to_torch, made_current, tensors_in
 from kgen.autotune.operator_task import OperatorTask
@@ -67,7 +67,7 @@ def shortcut(operator: Operator, *rest: Any) -> Callable[[Any, Any], Any]:
     def call(tensor: Any, dim: Any) -> Any:
         if type(tensor) is not Tensor or type(dim) is not int or tensor.requires_grad or tensor.is_neg():
             return None
-        if any_autocast() or in_forward_mode_ad():
+        if any_autocast() or in_forward_mode_ad() or dispatch_modes():
             return None
         try:
             address = tensor.data_ptr() % ALIGNMENT
@@ -83,6 +83,7 @@ def shortcut(operator: Operator, *rest: Any) -> Callable[[Any, Any], Any]:
 
 
 def _new_plan(operator: Operator, args: Sequence[Any], plans: dict[Hashable, Plan], key: Hashable) -> Plan:
+    refuse_tracing(operator)
     task = task_for(operator, args)
     if goes_to_torch(task.device):
         return lambda args: operator.reference(*args)
@@ -94,6 +95,11 @@ def _new_plan(operator: Operator, args: Sequence[Any], plans: dict[Hashable, Pla
     if choice.settled:
         remember(plans, key, plan)
     return plan
+
+
+def refuse_tracing(operator: Operator) -> None:
+    if is_tracing():
+        raise RuntimeError(f"kgen's {operator.name} cannot be traced by torch.jit.trace or make_fx")
 
 
 def task_for(operator: Operator, args: Sequence[Any]) -> OperatorTask:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kgen.autotune.accuracy import Expectation
-from kgen.autotune.buffer import Buffer, random_tensor
+from kgen.autotune.buffer import Buffer, random_tensor, with_narrow_gaps
 from kgen.autotune.call import Arguments, Call
 from kgen.autotune.candidates import Candidate, Walk
 from kgen.autotune.declaration import Variant
@@ -42,6 +42,12 @@ class OperatorTask(Task):
 
     def summary(self) -> str:
         return ", ".join(str(value) for value in self.args if value is not None)
+
+    def stand_in(self) -> Task:
+        """Random inputs for a slice such as `logits[:, -1]` need not be as large as what it was cut from."""
+        args = [with_narrow_gaps(value) if isinstance(value, Buffer) else value for value in self.args]
+        narrow = OperatorTask(self.operator, args, self.device)
+        return narrow if narrow.key == self.key else self
 
     def plan(self, candidate: Candidate) -> Plan:
         return make_plan(candidate, self.args, self.problem.outputs, self.device)

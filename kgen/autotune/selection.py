@@ -88,7 +88,7 @@ class Selector:
 
     def tune(self, task: Task, *, overwrite: bool) -> Choice:
         with _contest_lock, torch.no_grad(), torch.autocast(task.device.type, enabled=False):
-            trials = hold_contest(task)
+            trials = hold_contest(task.stand_in())
         best, now = trials[0], datetime.now(UTC).isoformat(timespec="seconds")
         ours = Record(task.key, best.variant, best.config, best.microseconds or 0.0, task.summary(), now)
         # If another process stored a winner meanwhile, take that one, so that all agree.

@@ -22,9 +22,10 @@ def digest(texts: Iterable[str]) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
 
 
-def source_digest(kernels: Iterable[Any]) -> str:
+def source_digest(values: Iterable[Any]) -> str:
+    """Of those values that are `@triton.jit` functions."""
     texts: dict[Any, str] = {}
-    pending = [kernel.fn for kernel in kernels]
+    pending = [value.fn for value in values if isinstance(value, KERNEL_TYPES)]
     while pending:
         function = pending.pop()
         if function not in texts:

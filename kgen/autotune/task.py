@@ -1,7 +1,9 @@
 """What the tuner needs to know of a call, be it of a decorated kernel or of an operator."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
 
@@ -43,6 +45,10 @@ class Task(ABC):
     def summary(self) -> str:
         """The arguments, for people."""
 
+    def stand_in(self) -> "Task":
+        """The task to hold the contest on. It has the same key."""
+        return self
+
     @cached_property
     def candidates(self) -> list[Candidate]:
         """In the order declared, which puts the best guess first."""
@@ -50,15 +56,21 @@ class Task(ABC):
         candidates = [found for variant, walk in walks.items() if walk for found in all_candidates(variant, walk)]
         if not candidates:
             raise ValueError(f"{self.bucket.operator} has no variant or config for {self.summary()}")
+        seen: Counter[tuple[str, str]] = Counter()
+        for index, candidate in enumerate(candidates):
+            if namesakes := seen[candidate.variant, candidate.config]:
+                candidates[index] = replace(candidate, namesakes=namesakes)
+            seen[candidate.variant, candidate.config] += 1
         return candidates
 
     @cached_property
     def key(self) -> Key:
+        calls = [call for candidate in self.candidates for call in candidate.calls]
         return Key(
             *self.bucket,
             *identify(self.device),
             triton=triton.__version__,
-            source=source_digest(call.kernel for candidate in self.candidates for call in candidate.calls),
+            source=source_digest(value for call in calls for value in (call.kernel, *call.arguments.values())),
             candidates=digest(candidate.variant + candidate.config for candidate in self.candidates),
         )
 

@@ -120,4 +120,4 @@ def _print_summary(report: Report, summary: Summary) -> None:
 
 
 def _ratio(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}x"
+    return "" if value is None else f"{value:.2f}x" if value >= 0.01 else "<0.01x"

@@ -1,6 +1,7 @@
 """`kgen cache`. It needs neither torch nor a GPU."""
 
 import json
+import re
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -18,11 +19,11 @@ if TYPE_CHECKING:
     from kgen.cache.store import Store
 
 # Users' kernels are tuned for these too.
-OTHER_DTYPES = ("bool", "int", "uint", "float8_", "float4_", "complex")
+OTHER_DTYPES = re.compile(r"bool|(u?int|complex)\d+|float[48]_e\dm\d\w*")
 
 
 def _any_dtype(text: str) -> str:
-    if (name := short_name(text)) not in DTYPES and not name.startswith(OTHER_DTYPES):
+    if (name := short_name(text)) not in DTYPES and not OTHER_DTYPES.fullmatch(name):
         raise ValueError(f"{text!r} is not a dtype; write one such as {', '.join(DTYPES)} or int32")
     return name
 

@@ -39,8 +39,12 @@ def explain(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
     `operator` is one of kgen's functions, its name, or an Operator. The other arguments are those of the call.
     """
-    if not isinstance(operator, Operator):
-        operator = operator_named(getattr(operator, "__name__", str(operator)))
+    if not isinstance(operator, Operator | str):
+        if not getattr(operator, "__module__", "").startswith("kgen."):
+            raise TypeError(f"explain takes one of kgen's functions, its name or an Operator, not {operator!r}")
+        operator = operator.__name__
+    if isinstance(operator, str):
+        operator = operator_named(operator)
     call = inspect.signature(operator.describe).bind(*args, **kwargs)
     call.apply_defaults()
     return explain_task(task_for(operator, list(call.arguments.values())))

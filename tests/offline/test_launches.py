@@ -1,6 +1,8 @@
 """The launch cache, which the interpreter skips."""
 
+import os
 import sqlite3
+import threading
 
 import torch
 import triton
@@ -9,6 +11,7 @@ from kernels import BLOCKS, accumulate, by_blocks
 from triton import Config
 
 from kgen.autotune import autotune, heuristics, libentry, signature
+from kgen.autotune.call import Call
 from kgen.autotune.operator import task_for
 from kgen.ops.softmax.operators import SOFTMAX
 
@@ -61,6 +64,27 @@ def test_a_config_that_needs_too_much_shared_memory_is_skipped(store, launches):
     kernel[(1,)](torch.zeros(8, dtype=torch.float16))
     won, failed = store.trials(store.get(1))
     assert (won.status, launches[-1].values[1]) == ("won", 64) and "shared memory" in failed.note
+
+
+def test_a_config_that_did_not_fit_is_skipped_the_second_time_too(launches, deterministic):
+    kernel = autotune([Config({"BLOCK": 2048}, num_warps=8), Config({"BLOCK": 64})], [])(square)
+    for size in (8, 9):
+        kernel[(1,)](torch.zeros(size, dtype=torch.float16))
+    assert [launch.values[1] for launch in launches] == [64, 64]
+
+
+def test_candidates_compile_side_by_side(monkeypatch, store):
+    both, compile_call = threading.Barrier(2, timeout=30), Call.compile
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+
+    def meet_then_compile(call):
+        if threading.current_thread() is not threading.main_thread():
+            both.wait()
+        return compile_call(call)
+
+    monkeypatch.setattr(Call, "compile", meet_then_compile)
+    autotune(BLOCKS, ["n"])(accumulate)[by_blocks](torch.zeros(9), torch.zeros(9), 9)
+    assert not both.broken
 
 
 def test_a_stored_winner_that_no_longer_compiles_is_tuned_again(store, contests, launches):

@@ -9,10 +9,10 @@ from torch.compiler import is_dynamo_compiling
 
 from kgen.autotune import Operator, compat
 from kgen.autotune.device import goes_to_torch
-from kgen.autotune.operator import shortcut, task_for
+from kgen.autotune.operator import refuse_tracing, shortcut, task_for
 from kgen.ops.softmax import gradients
 from kgen.ops.softmax.operators import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
-from kgen.ops.softmax.problems import HALVES, check_mask, logsumexp_dtype, needs_cast, plain_scale
+from kgen.ops.softmax.problems import HALVES, check_mask, logsumexp_dtype, needs_cast, plain_scale, wrap_dim, wrap_dims
 
 _plain_softmax = shortcut(SOFTMAX, None, None, None)
 _plain_log_softmax = shortcut(LOG_SOFTMAX, None)
@@ -39,7 +39,7 @@ def softmax(
     if mask is not None:
         check_mask(mask, input.shape)
         mask = mask.resolve_neg()
-    return _run(SOFTMAX, gradients.Softmax.apply, input, dim, dtype, plain_scale(scale), mask)
+    return _run(SOFTMAX, gradients.Softmax.apply, input, wrap_dim(dim, input.ndim), dtype, plain_scale(scale), mask)
 
 
 def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
@@ -49,7 +49,7 @@ def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) 
     if dtype is None and (output := _plain_log_softmax(input, dim)) is not None:
         return output
     input, dtype = _prepared("log_softmax", input, dtype)
-    return _run(LOG_SOFTMAX, gradients.LogSoftmax.apply, input, dim, dtype)
+    return _run(LOG_SOFTMAX, gradients.LogSoftmax.apply, input, wrap_dim(dim, input.ndim), dtype)
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -62,7 +62,7 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     input, dtype = _prepared("logsumexp", input, None)
     if (dtype := dtype or logsumexp_dtype(input.dtype)) != input.dtype:
         input = input.to(dtype)
-    return _run(LOGSUMEXP, gradients.LogSumExp.apply, input, tuple(dim) if isinstance(dim, list) else dim, keepdim)
+    return _run(LOGSUMEXP, gradients.LogSumExp.apply, input, tuple(wrap_dims(dim, input.ndim)), keepdim)
 
 
 def _prepared(name: str, input: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype | None]:
@@ -78,6 +78,7 @@ def _prepared(name: str, input: Tensor, dtype: torch.dtype | None) -> tuple[Tens
 
 
 def _run(operator: Operator, with_autograd: Callable[..., Tensor], input: Tensor, *options: Any) -> Tensor:
+    refuse_tracing(operator)
     if goes_to_torch(input.device):
         task_for(operator, (input, *options))  # for the same errors as on a GPU
         return operator.reference(input, *options)

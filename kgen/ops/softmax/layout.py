@@ -73,9 +73,10 @@ def arrange(
         return tuple([UNIT_STRIDE if axis is contiguous else tag(axis.strides[name], vouched) for axis in axes])
 
     def kind(name: str) -> str:
+        shifted = " shifted" if buffers[name].misalignment else ""
         if name not in unit:
-            return "strided"
-        suffix = " peeled" if peeled else "" if name in aligned else " unaligned"
+            return "strided" + shifted
+        suffix = " peeled" if peeled else "" if name in aligned else shifted or " unaligned"
         return ("inner" if name in along else "non-inner") + suffix
 
     first = full[0]

@@ -1,15 +1,11 @@
 """Declares the six operators."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from kgen.autotune import Buffer, Operator, Workload
-from kgen.ops.softmax import problems, references
-from kgen.ops.softmax.sampling import corners
+from kgen.ops.softmax import checking, problems, references
 from kgen.ops.softmax.variants import VARIANTS
 from kgen.ops.softmax.workloads import WORKLOADS
 
@@ -22,16 +18,7 @@ def _per_row(workload: Workload) -> Buffer:
     return problems.logsumexp(_tensor(workload), workload.dim).outputs[0]
 
 
-def _make_probabilities(finish: Callable[[Tensor], Any], y: Tensor, dy: Tensor, dim: int, *options: Any) -> None:
-    """Rows of y that sum to about 1, as a forward pass would have left them."""
-    finish(y.abs_().add_(0.2).div_(y.shape[dim] if y.ndim else 1))
-
-
-def _log(y: Tensor) -> None:
-    y.clamp_(min=torch.finfo(y.dtype).tiny).log_()
-
-
-_declare = partial(Operator, variants=VARIANTS, workloads=WORKLOADS, sample=corners)
+_declare = partial(Operator, variants=VARIANTS, workloads=WORKLOADS, sample=checking.corners)
 
 SOFTMAX = _declare(
     "softmax",
@@ -44,7 +31,7 @@ SOFTMAX_BACKWARD = _declare(
     describe=problems.softmax_backward,
     reference=references.softmax_backward,
     arguments=lambda work: (_tensor(work), _tensor(work), work.dim, work.dtype, None),
-    condition=partial(_make_probabilities, lambda y: None),
+    condition=checking.make_probabilities,
 )
 LOG_SOFTMAX = _declare(
     "log_softmax",
@@ -57,12 +44,13 @@ LOG_SOFTMAX_BACKWARD = _declare(
     describe=problems.log_softmax_backward,
     reference=references.log_softmax_backward,
     arguments=lambda work: (_tensor(work), _tensor(work), work.dim, work.dtype),
-    condition=partial(_make_probabilities, _log),
+    condition=checking.make_log_probabilities,
 )
 LOGSUMEXP = _declare(
     "logsumexp",
     describe=problems.logsumexp,
     reference=torch.logsumexp,
+    condition=checking.make_positive,
     arguments=lambda work: (_tensor(work), work.dim, False),
 )
 LOGSUMEXP_BACKWARD = _declare(

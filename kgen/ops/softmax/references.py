@@ -38,7 +38,7 @@ def log_softmax_backward(y: Tensor, dy: Tensor, dim: int, dtype: torch.dtype) ->
 def logsumexp_backward(x: Tensor, dy: Tensor, dim: int | Sequence[int]) -> Tensor:
     dims = wrap_dims(dim, x.ndim)
     scores = _accumulating(x)
-    exps = (scores - scores.detach().amax(dims, keepdim=True)).exp()
+    exps = (scores - scores.detach().amax(dims, keepdim=True).nan_to_num()).exp()
     totals = exps.sum(dims, keepdim=True)
     return (exps * (dy.reshape(totals.shape) / totals)).to(x.dtype)
 
