@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import DEVICE, FLOATS, ON_GPU, RAGGED, assert_accurate, forced, needs_gpu, randn
+from helpers import DEVICE, FLOATS, ON_GPU, RAGGED, RAGGED_ON_GPU, assert_accurate, forced, needs_gpu, randn
 
 from kgen.autotune import Buffer, Workload
 from kgen.autotune.ahead import Job
@@ -13,7 +13,7 @@ from kgen.ops.softmax import variants
 
 INF, NAN = torch.inf, torch.nan
 
-SHAPES = RAGGED + [((37, 197), 1), ((35, 17000), 1), ((3, 2500, 37), 1)] * ON_GPU
+SHAPES = RAGGED + RAGGED_ON_GPU * ON_GPU
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -11,7 +11,7 @@ from kgen.autotune.device import goes_to_torch, identify
 from kgen.autotune.operator_task import OperatorTask
 from kgen.cache.location import cache_path
 from kgen.cache.records import CacheError, Key, Record
-from kgen.cache.text import config_text
+from kgen.cache.text import bucket_text, config_text
 
 Status = Literal["tuned", "untuned", "deterministic", "empty", "torch"]
 
@@ -33,7 +33,7 @@ class Explanation:
     def __str__(self) -> str:
         runs = f"{self.variant} {config_text(self.config)}" if self.variant else "no kgen kernel"
         label = "guess: " if self.status == "untuned" else "runs:  "
-        bucket = ", ".join(filter(None, (self.dtype, self.layout, self.sizes)))
+        bucket = bucket_text(self.dtype, self.layout, self.sizes)
         return f"{self.operator} on {self.gpu}\nbucket: {bucket}\n{label} {runs}\nwhy:    {self.reason}"
 
 

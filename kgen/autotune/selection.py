@@ -92,8 +92,8 @@ class Selector:
         best, now = trials[0], datetime.now(UTC).isoformat(timespec="seconds")
         ours = Record(task.key, best.variant, best.config, best.microseconds or 0.0, task.summary(), now)
         # If another process stored a winner meanwhile, take that one, so that all agree.
-        choice = _adopt(task, database.save(ours, trials, overwrite=overwrite)) or _adopt(task, ours)
-        assert choice is not None
+        standing = database.save(ours, trials, overwrite=overwrite)
+        choice = _adopt(task, standing) or _adopt(task, ours) or Choice(_first_that_loads(task))
         return self._keep(task, Choice(choice.candidate, choice.record, just_tuned=True))
 
     def _keep(self, task: Task, choice: Choice) -> Choice:

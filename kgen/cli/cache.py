@@ -10,7 +10,7 @@ import click
 
 from kgen.cache.location import cache_path
 from kgen.cache.records import Filter, Record
-from kgen.cache.text import config_text
+from kgen.cache.text import bucket_text, config_text
 from kgen.cli.options import json_option, together
 from kgen.cli.output import microseconds, print_json, print_table, printable
 from kgen.dtypes import DTYPES, short_name
@@ -55,6 +55,19 @@ def _as_json(record: Record) -> dict[str, Any]:
     return {"id": record.id, **record.key._asdict(), **fields, "config": json.loads(record.config)}
 
 
+def _as_row(record: Record) -> tuple[Any, ...]:
+    key = record.key
+    bucket = bucket_text(key.dtype, key.layout, key.sizes)
+    return (
+        record.id,
+        key.operator,
+        bucket,
+        record.variant,
+        config_text(record.config),
+        microseconds(record.microseconds),
+    )
+
+
 @click.group()
 def cache() -> None:
     """Inspect or clear the stored winners."""
@@ -75,9 +88,10 @@ def list_records(as_json: bool, **filters: str | None) -> None:
     elif not records:
         click.echo("No records match." if any(filters.values()) else "No records. `kgen tune` makes some.")
     else:
-        headers = ["id", "operator", "dtype", "layout", "sizes", "gpu", "variant", "config", "µs"]
-        rows = [(r.id, *r.key[:5], r.variant, config_text(r.config), microseconds(r.microseconds)) for r in records]
-        print_table(headers, rows, numeric=["id", "µs"])
+        for gpu in dict.fromkeys(record.key.gpu for record in records):
+            click.echo(printable(gpu))
+            rows = [_as_row(record) for record in records if record.key.gpu == gpu]
+            print_table(["id", "operator", "bucket", "variant", "config", "µs"], rows, numeric=["id", "µs"])
 
 
 @cache.command()

@@ -22,10 +22,12 @@ def print_json(value: Any) -> None:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequence[str] = ()) -> None:
     table = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        table.add_column(header, justify="right" if header in numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
+    cells = [[printable(value) for value in row] for row in rows]
+    for index, header in enumerate(headers):
+        one_word = not any(" " in row[index] for row in cells)  # a narrow terminal wraps the other columns first
+        table.add_column(header, justify="right" if header in numeric else "left", overflow="fold", no_wrap=one_word)
+    for row in cells:
+        table.add_row(*row)
     _console().print(table)
 
 
