@@ -115,7 +115,7 @@ def test_a_new_signature_in_a_known_bucket_touches_no_file():
 
 def test_a_new_process_after_tune_neither_times_nor_compiles(tmp_path):
     env = {"TRITON_CACHE_DIR": str(tmp_path / "triton")}
-    python("-m", "kgen", "tune", "softmax", "--shape", "64x50257", "--dtype", "fp32", env=env)
+    python("-m", "kgen", "tune", "softmax", "--shape", "64x50257", "--dtype", "bf16", "--dtype", "fp32", env=env)
     script = """
 import torch, triton, kgen
 from kgen.autotune import selection

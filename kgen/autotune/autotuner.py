@@ -8,11 +8,12 @@ import torch
 from triton import Config
 
 from kgen.autotune.call import Call
-from kgen.autotune.candidates import OPTION_DEFAULTS, Walk, chosen_options, stable_name
+from kgen.autotune.candidates import OPTION_DEFAULTS, Walk, chosen_options
 from kgen.autotune.device import device_of, tensors_in
 from kgen.autotune.layers import Choose, Heuristics, Layer, resolve
 from kgen.autotune.scratch import ScratchCopies
 from kgen.autotune.selection import Selector
+from kgen.autotune.source import stable_name
 from kgen.autotune.task import Task
 from kgen.cache.records import Bucket
 from kgen.dtypes import short_name

@@ -11,6 +11,7 @@ import numpy
 
 from kgen.autotune import compat
 from kgen.autotune.compat import Grid, Launcher
+from kgen.autotune.source import with_helpers
 
 Arguments = dict[str, Any]
 Hook = Callable[[Arguments], None]
@@ -48,7 +49,7 @@ class Call:
 
     def compile(self) -> Any:
         """The compiled kernel, from Triton's caches if they have it. None in the interpreter."""
-        return None if compat.INTERPRETING else compat.run_kernel(self.kernel, None, self.arguments)
+        return None if compat.INTERPRETING else self._run_compiled(None, self.arguments)
 
     def load(self) -> Launcher | None:
         """Compiles and loads for the current GPU, and raises if the kernel cannot run there."""
@@ -62,9 +63,13 @@ class Call:
             hook(arguments)
         grid = evaluate_grid(self.grid, arguments)
         if not compat.INTERPRETING:
-            return compat.run_kernel(self.kernel, grid, arguments)
+            return self._run_compiled(grid, arguments)
         with _interpreter_lock, numpy.errstate(all="ignore"):  # a GPU makes inf and NaN without remark
             return self.kernel.run(grid=grid, warmup=False, **arguments)
+
+    def _run_compiled(self, grid: Grid | None, arguments: Arguments) -> Any:
+        compat.settle_hash(self.kernel, with_helpers)
+        return compat.run_kernel(self.kernel, grid, arguments)
 
     def substitute(self, swap: Callable[[Any], Any]) -> "Call":
         """The same call with each value passed through `swap`, inside tuples too."""

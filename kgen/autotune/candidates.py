@@ -1,7 +1,6 @@
 """Lists every way that a variant can run, and finds one of them again."""
 
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +11,7 @@ from triton import Config
 from kgen.autotune.call import Call
 from kgen.autotune.compat import Launcher
 from kgen.autotune.layers import Choose
+from kgen.autotune.source import stable_name
 
 Walk = Callable[[Choose], Sequence[Call]]
 """Takes a variant's calls through their layers, and asks for a config at each Autotuner."""
@@ -54,11 +54,6 @@ def chosen_options(config: Config) -> dict[str, Any]:
     """The compile options that a config sets to something other than Triton's default."""
     options = config.all_kwargs().items()
     return {name: value for name, value in options if name not in config.kwargs and value != OPTION_DEFAULTS.get(name)}
-
-
-def stable_name(value: Any) -> str:
-    """Text that is the same in every process, so without the addresses that a `repr` may hold."""
-    return getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", str(value))
 
 
 def all_candidates(variant: str, walk: Walk) -> Iterator[Candidate]:

@@ -49,6 +49,16 @@ def current_gpu() -> int:
     return torch._C._cuda_getDevice()
 
 
+def settle_hash(kernel: Any, with_helpers: Callable[[list[Any]], list[Any]]) -> None:
+    """Gives a kernel the same hash in every process, so that it is found in Triton's disk cache.
+
+    Triton 3.6 takes a helper's constexpr globals into its caller's hash only if that helper was hashed before.
+    """
+    if kernel.hash is None:
+        for function in with_helpers([kernel]):
+            _ = function.cache_key
+
+
 def run_kernel(kernel: Any, grid: Grid | None, arguments: dict[str, Any]) -> Any:
     """Compiles if need be, launches if there is a grid, and returns the binary."""
     # Triton remembers its keys in a dict, where the constexprs 1, 1.0 and True are equal and so share a binary.

@@ -6,6 +6,7 @@ Triton's own hash is missing in the interpreter, and changes when a kernel merel
 import ast
 import hashlib
 import inspect
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -14,7 +15,6 @@ from typing import Any
 
 import triton.language as tl
 
-from kgen.autotune.candidates import stable_name
 from kgen.autotune.compat import KERNEL_TYPES
 
 
@@ -22,16 +22,35 @@ def digest(texts: Iterable[str]) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
 
 
+def stable_name(value: Any) -> str:
+    """Text that is the same in every process, so without the addresses that a `repr` may hold."""
+    return getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+
 def source_digest(values: Iterable[Any]) -> str:
     """Of those values that are `@triton.jit` functions."""
-    texts: dict[Any, str] = {}
-    pending = [value.fn for value in values if isinstance(value, KERNEL_TYPES)]
-    while pending:
-        function = pending.pop()
-        if function not in texts:
-            texts[function], helpers = _read(function)
-            pending += helpers
-    return digest(sorted(texts.values()))
+    kernels = [value for value in values if isinstance(value, KERNEL_TYPES)]
+    return digest(sorted(_read(kernel.fn)[0] for kernel in with_helpers(kernels) if not _is_tritons(kernel)))
+
+
+def with_helpers(kernels: Iterable[Any]) -> list[Any]:
+    """The kernels and every `@triton.jit` function that they reach, each after those that it calls."""
+    seen, ordered = set(), []
+
+    def visit(kernel: Any) -> None:
+        if kernel.fn not in seen:
+            seen.add(kernel.fn)
+            for helper in () if _is_tritons(kernel) else _read(kernel.fn)[1]:
+                visit(helper)
+            ordered.append(kernel)
+
+    for kernel in kernels:
+        visit(kernel)
+    return ordered
+
+
+def _is_tritons(kernel: Any) -> bool:
+    return kernel.fn.__module__.startswith("triton.")
 
 
 @cache
@@ -41,8 +60,8 @@ def _read(function: Any) -> tuple[str, list[Any]]:
     definition.decorator_list = []
     text, helpers = ast.unparse(definition), []
     for value in _values_named(definition, function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)):
-        if isinstance(value, KERNEL_TYPES) and not value.fn.__module__.startswith("triton."):
-            helpers.append(value.fn)
+        if isinstance(value, KERNEL_TYPES):
+            helpers.append(value)
         elif isinstance(value, tl.constexpr):
             text += f"\n{stable_name(value.value)}"
     return text, helpers

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import RAGGED
+from helpers import RAGGED, python
 
 from kgen.autotune import Workload
 from kgen.autotune.ahead import Job
@@ -31,3 +31,21 @@ def test_compiles_with_wide_loads_and_no_shuffled_tile(name, dtype):
             assert not re.search(rf"convert_layout.*<{arguments['ROWS']}x{arguments['TILE']}x", binary.asm["ttgir"])
         if "LANES" in arguments:
             assert arguments["ROWS"] * arguments["LANES"] >= 32 * arguments["num_warps"]
+
+
+def test_a_new_process_finds_fp32_binaries_on_disk_whatever_was_compiled_before_them(tmp_path):
+    script = """
+import sys, torch, triton
+from triton.backends.compiler import GPUTarget
+from kgen.autotune import Workload, ahead, compat
+from kgen.ops.registry import operator_named
+
+compat.CompileOnlyDriver(GPUTarget("cuda", 90, 32)).activate()
+triton.knobs.compilation.listener = lambda cache_hit, **rest: print(cache_hit)
+for dtype in sys.argv[1:]:
+    task = ahead.Job(operator_named("softmax"), Workload((4096, 50257), getattr(torch, dtype))).task()
+    task.candidates[0].calls[0].compile()
+"""
+    env = {"TRITON_CACHE_DIR": str(tmp_path)}
+    assert python("-c", script, "bfloat16", "float32", env=env).stdout.split() == ["False", "False"]
+    assert python("-c", script, "float32", "bfloat16", env=env).stdout.split() == ["True", "True"]
