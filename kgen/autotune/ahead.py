@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 
@@ -39,9 +39,25 @@ class Job:
         return selector.tune(task, overwrite=True) if force else selector.choose(task, must_tune=True)
 
 
-def process_pool(size: int, initializer: Callable[..., None] | None = None, *initargs: Any) -> ProcessPoolExecutor:
-    workers = max(1, min(size, len(os.sched_getaffinity(0)), MOST_PROCESSES))
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer, initargs)
+def worth_processes(jobs: Sequence[Job]) -> bool:
+    return not compat.INTERPRETING and len(jobs) >= FEWEST_JOBS_FOR_PROCESSES
+
+
+def in_processes(
+    work: Callable[[str, Workload], None],
+    jobs: Sequence[Job],
+    *,
+    at_most: int = MOST_PROCESSES,
+    initializer: Callable[[], None] | None = None,
+) -> Iterator[None]:
+    """Calls `work(operator's name, workload)` on all cores, and yields as each call ends, whether or not it raised."""
+    workers = max(1, min(len(jobs), len(os.sched_getaffinity(0)), MOST_PROCESSES, at_most))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer)
+    try:
+        for _ in as_completed([pool.submit(work, job.operator.name, job.workload) for job in jobs]):
+            yield
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def precompile(jobs: Sequence[Job], find_operator: Callable[[str], Operator]) -> Iterator[None]:
@@ -49,15 +65,9 @@ def precompile(jobs: Sequence[Job], find_operator: Callable[[str], Operator]) ->
 
     It is only a head start: whatever fails here is compiled again by the tuner, which says why.
     """
-    if compat.INTERPRETING or len(jobs) < FEWEST_JOBS_FOR_PROCESSES:
-        return
-    pool = process_pool(len(jobs), compat.CompileOnlyDriver(compat.current_target()).activate)
-    try:
-        futures = [pool.submit(_compile, find_operator, job.operator.name, job.workload) for job in jobs]
-        for _ in as_completed(futures):
-            yield
-    finally:
-        pool.shutdown(cancel_futures=True)
+    if worth_processes(jobs):
+        driver = compat.CompileOnlyDriver(compat.current_target())
+        yield from in_processes(partial(_compile, find_operator), jobs, initializer=driver.activate)
 
 
 def _compile(find_operator: Callable[[str], Operator], name: str, workload: Workload) -> None:

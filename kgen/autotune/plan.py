@@ -73,10 +73,8 @@ def _make_step(call: Call, launch: compat.Launcher | None, slot_of: dict[Buffer,
         return through_triton
 
     arguments = call.arguments
-    grid, parameters = (
-        evaluate_grid(call.grid, arguments),
-        launch.arrange([arguments[name] for name in call.kernel.arg_names]),
-    )
+    grid = evaluate_grid(call.grid, arguments)
+    parameters = launch.arrange([arguments[name] for name in call.kernel.arg_names])
     template: list[Any] = [*grid, "stream", *launch.handles, *parameters]
     # For each pointer: its place in the template, its slot, and the rest of the tuple that it leads, if any.
     pointers = [

@@ -2,14 +2,13 @@
 
 import importlib.metadata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import as_completed
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from kgen.autotune import Workload
-from kgen.autotune.ahead import FEWEST_JOBS_FOR_PROCESSES, Job, precompile, process_pool
+from kgen.autotune.ahead import Job, in_processes, precompile, worth_processes
 from kgen.autotune.compat import INTERPRETING
 from kgen.autotune.device import default_device, identify
 from kgen.bench.measure import host_times, measure
@@ -52,15 +51,11 @@ def _versions(packages: Iterable[str]) -> dict[str, str]:
 
 def _warm_peers(jobs: Sequence[Job]) -> Iterator[None]:
     """Only a head start: a peer that fails here fails again when it is measured, and is reported then."""
-    if INTERPRETING or len(jobs) < FEWEST_JOBS_FOR_PROCESSES:
+    if not worth_processes(jobs):
         return
     largest = max(torch.Size(job.workload.shape).numel() * job.workload.dtype.itemsize for job in jobs)
-    pool = process_pool(min(len(jobs), torch.cuda.mem_get_info()[0] // (CONTEXT_BYTES + TENSORS_PER_PROCESS * largest)))
-    try:
-        for _ in as_completed([pool.submit(_warm, job.operator.name, job.workload) for job in jobs]):
-            yield
-    finally:
-        pool.shutdown(cancel_futures=True)
+    that_fit = torch.cuda.mem_get_info()[0] // (CONTEXT_BYTES + TENSORS_PER_PROCESS * largest)
+    yield from in_processes(_warm, jobs, at_most=that_fit)
 
 
 def _warm(name: str, workload: Workload) -> None:

@@ -151,9 +151,10 @@ def _problem(
     del inputs["out"]
     words = [rows.name]
     words += [f"{name}:{short_name(buffer.dtype)}" for name, buffer in buffers.items() if buffer.dtype != dtype]
-    words += ["masked"] * ("mask" in buffers) + ["scaled"] * (
-        inputs.get("scale") is not None and dtype != torch.float64
-    )
+    if "mask" in buffers:
+        words.append("masked")
+    if inputs.get("scale") is not None and dtype != torch.float64:
+        words.append("scaled")
     return RowProblem(
         dtype=dtype,
         sizes=_sizes(rows),
