@@ -4,12 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kgen.ops.attention.functions import attention
     from kgen.ops.registry import explain
     from kgen.ops.softmax.functions import log_softmax, logsumexp, softmax
 
-__all__ = ["explain", "log_softmax", "logsumexp", "softmax"]
+__all__ = ["attention", "explain", "log_softmax", "logsumexp", "softmax"]
 
 _MODULES = {
+    "attention": "kgen.ops.attention.functions",
     "explain": "kgen.ops.registry",
     "log_softmax": "kgen.ops.softmax.functions",
     "logsumexp": "kgen.ops.softmax.functions",

@@ -1,5 +1,6 @@
 """Tunes many workloads ahead of time."""
 
+import inspect
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +29,12 @@ class Job:
     workload: Workload
 
     def task(self, device: torch.device | None = None) -> OperatorTask:
-        return OperatorTask(self.operator, self.operator.arguments(self.workload), device or default_device())
+        operator, options = self.operator, self.workload.options
+        known = list(inspect.signature(operator.arguments).parameters)[1:]
+        if unknown := [name for name in options if name not in known]:
+            choices = f"choose from {', '.join(known)}" if known else "it takes none"
+            raise ValueError(f"{operator.name} has no option {unknown[0]!r}; {choices}")
+        return OperatorTask(operator, operator.arguments(self.workload, **options), device or default_device())
 
     def is_tuned(self) -> bool:
         return database.find(self.task().key) is not None

@@ -82,6 +82,11 @@ def with_narrow_gaps(buffer: Buffer) -> Buffer:
     return replace(buffer, strides=tuple(strides))
 
 
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """It can be changed in place even where the tensor is expanded."""
+    return tensor.new_empty(0).set_(tensor.untyped_storage())
+
+
 def random_tensor(buffer: Buffer, generator: torch.Generator) -> torch.Tensor:
     """With the buffer's strides and alignment. Floats are normal, booleans mostly True, integers zero."""
     strides, offset = strides_of(buffer), buffer.misalignment // buffer.element_size()

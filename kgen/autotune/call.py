@@ -72,7 +72,7 @@ class Call:
         return compat.run_kernel(self.kernel, grid, arguments)
 
     def substitute(self, swap: Callable[[Any], Any]) -> "Call":
-        """The same call with each value passed through `swap`, inside tuples too."""
+        """The same call with each value passed through `swap`, inside tuples and descriptors too."""
         return replace(self, given=_swap_all(self.given, swap), supplied=_swap_all(self.supplied, swap))
 
 
@@ -92,8 +92,8 @@ def _signature_defaults(function: Callable[..., Any]) -> Arguments:
 
 def _swap_all(arguments: Mapping[str, Any], swap: Callable[[Any], Any]) -> Arguments:
     def visit(value: Any) -> Any:
-        if not isinstance(value, tuple):
-            return swap(value)
-        return getattr(value, "_make", tuple)(map(visit, value))
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(map(visit, value))
+        return compat.with_base(value, swap(value.base)) if compat.is_descriptor(value) else swap(value)
 
     return {name: visit(value) for name, value in arguments.items()}

@@ -20,9 +20,11 @@ from triton.runtime.jit import JITFunction
 from kgen.autotune.threads import submit
 
 _C_LAUNCHER_HAS_RUN = triton.__version__.startswith("3.6.")
+GLUON_HAS_RUN = triton.__version__.startswith("3.6.")
 _RAW_ALLOCATOR_HAS_RUN = torch.__version__.startswith("2.11.")
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
+INTERPRETED_PROCESSORS = 3
 KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
 
 # These are called on every launch, where torch's Python wrappers around them would show.
@@ -151,11 +153,37 @@ def current_target() -> Any:
     return driver.active.get_current_target()
 
 
+def is_hopper() -> bool:
+    """Of the current GPU, as is `processor_count`."""
+    return not INTERPRETING and _chip(driver.active, driver.active.get_current_device())[0] == 90
+
+
+def processor_count() -> int:
+    return INTERPRETED_PROCESSORS if INTERPRETING else _chip(driver.active, driver.active.get_current_device())[1]
+
+
+@cache
+def _chip(active: Any, index: int) -> tuple[int, int]:
+    return active.get_current_target().arch, active.utils.get_device_properties(index)["multiprocessor_count"]
+
+
+def is_descriptor(value: Any) -> bool:
+    """A TMA descriptor made on the host, of Triton's class or of Gluon's."""
+    return type(value).__name__ == "TensorDescriptor"
+
+
+def with_base(descriptor: Any, base: Any) -> Any:
+    """A copy for another tensor of the same layout, without the constructor's checks."""
+    copied = object.__new__(type(descriptor))
+    copied.__dict__ = descriptor.__dict__ | {"base": base}
+    return copied
+
+
 class CompileOnlyDriver:
     """Lets Triton compile for `target` in a process that never touches a GPU."""
 
     def __init__(self, target: Any) -> None:
-        self.target = target
+        self.target, self.utils = target, self
 
     def activate(self) -> None:
         driver.set_active(self)
@@ -168,6 +196,9 @@ class CompileOnlyDriver:
 
     def get_current_stream(self, device: int | None = None) -> int:
         return 0
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"multiprocessor_count": 1}  # it sizes grids, and no binary depends on it
 
 
 def _mend_interpreter_loops() -> None:

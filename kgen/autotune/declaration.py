@@ -1,7 +1,7 @@
 """The parts that an operator is declared with."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -50,6 +50,11 @@ class Workload:
     shape: tuple[int, ...]
     dtype: torch.dtype
     dim: int = -1
+    _: KW_ONLY
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Keyword arguments for the operator's `arguments`."""
 
     def __str__(self) -> str:
-        return f"{short_name(self.dtype)} {'x'.join(map(str, self.shape))} dim={self.dim}"
+        options = {"dim": self.dim, **self.options} if self.dim != -1 else self.options
+        words = [name if value is True else f"{name}={value}".replace(" ", "") for name, value in options.items()]
+        return " ".join([short_name(self.dtype), "x".join(map(str, self.shape)), *words])

@@ -27,7 +27,7 @@ class Operator:
         variants: The best guess first: it runs when timing is not allowed.
         reference: The same function in torch. No candidate wins unless it agrees.
         workloads: The inputs worth tuning ahead of time.
-        arguments: Makes the call's arguments from a workload, with Buffers.
+        arguments: `arguments(workload, **workload.options)` makes the call's arguments, with Buffers.
         sample: `sample(args, outputs)` gives the parts to check, each as arguments and outputs. By default, all.
         condition: `condition(*args)` makes random tensors into valid inputs, in place.
     """
@@ -40,7 +40,7 @@ class Operator:
         variants: Sequence[Variant],
         reference: Callable[..., Any],
         workloads: Sequence[Workload] = (),
-        arguments: Callable[[Workload], Sequence[Any]] = lambda workload: (Buffer(workload.shape, workload.dtype),),
+        arguments: Callable[..., Sequence[Any]] = lambda workload: (Buffer(workload.shape, workload.dtype),),
         sample: Callable[[Sequence[Any], Sequence[Tensor]], Iterable[Part]] = lambda *whole: [whole],
         condition: Callable[..., object] = lambda *args: None,
     ) -> None:

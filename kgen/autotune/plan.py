@@ -1,6 +1,6 @@
 """Turns a candidate into a function of the call's arguments. This is all that a warm call runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,12 +48,13 @@ def make_steps(candidate: Candidate, known: Sequence[Any]) -> tuple[list[Buffer]
     workspaces: list[Buffer] = []
     for call in candidate.calls:
         for name, value in call.arguments.items():
-            buffer = _leading(value)
-            if isinstance(buffer, torch.Tensor):
-                raise TypeError(f"{candidate.variant} passes a tensor as {name}; a variant launches on Buffers")
-            if isinstance(buffer, Buffer) and buffer not in slot_of:
-                slot_of[buffer] = len(known) + len(workspaces)
-                workspaces.append(buffer)
+            for leaf in _leaves(value):
+                if isinstance(leaf, Buffer):
+                    if leaf not in slot_of:
+                        slot_of[leaf] = len(known) + len(workspaces)
+                        workspaces.append(leaf)
+                elif isinstance(leaf, torch.Tensor):
+                    raise TypeError(f"{candidate.variant} passes a tensor as {name}; a variant launches on Buffers")
     launches = zip(candidate.calls, candidate.load(), strict=True)
     return workspaces, [_make_step(call, launch, slot_of) for call, launch in launches]
 
@@ -63,8 +64,12 @@ def allocator_for(buffer: Buffer, device: torch.device) -> Callable[[], torch.Te
     return (lambda: allocate().zero_()) if buffer.zeroed else allocate
 
 
-def _leading(value: Any) -> Any:
-    return value[0] if isinstance(value, tuple) and value else value
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for element in value:
+            yield from _leaves(element)
+    else:
+        yield value.base if compat.is_descriptor(value) else value
 
 
 def _make_step(call: Call, launch: compat.Launcher | None, slot_of: dict[Buffer, int]) -> Step:
@@ -76,14 +81,12 @@ def _make_step(call: Call, launch: compat.Launcher | None, slot_of: dict[Buffer,
     grid = evaluate_grid(call.grid, arguments)
     parameters = launch.arrange([arguments[name] for name in call.kernel.arg_names])
     template: list[Any] = [*grid, "stream", *launch.handles, *parameters]
-    # For each pointer: its place in the template, its slot, and the rest of the tuple that it leads, if any.
-    pointers = [
-        (place, slot_of[buffer], None if buffer is value else value[1:])
-        for place, value in enumerate(template)
-        if isinstance(buffer := _leading(value), Buffer)
-    ]
-    if _count_buffers(tuple(parameters)) != len(pointers):
-        return through_triton
+    pointers, composites = [], []
+    for place, value in enumerate(parameters, len(template) - len(parameters)):
+        if isinstance(value, Buffer):
+            pointers.append((place, slot_of[value]))
+        elif fill := _filler(value, slot_of):
+            composites.append((place, fill))
     run, stream, profiler_hooks = launch.run, launch.stream, compat.PROFILER_HOOKS
 
     def step(slots: Sequence[Any]) -> None:
@@ -91,16 +94,34 @@ def _make_step(call: Call, launch: compat.Launcher | None, slot_of: dict[Buffer,
             return through_triton(slots)
         values = template.copy()
         values[3] = stream()
-        for place, slot, rest in pointers:
-            address = slots[slot].data_ptr()
-            values[place] = address if rest is None else (address,) + rest  # noqa: RUF005 (quicker)
+        for place, slot in pointers:
+            values[place] = slots[slot].data_ptr()
+        for place, fill in composites:
+            values[place] = fill(slots)
         return run(*values)
 
     return step
 
 
-def _count_buffers(value: Any) -> int:
-    return sum(map(_count_buffers, value)) if isinstance(value, tuple) else isinstance(value, Buffer)
+def _filler(value: Any, slot_of: dict[Buffer, int]) -> Step | None:
+    """Makes a launcher's argument from the slots. None for a value that holds no Buffer."""
+    if isinstance(value, Buffer):
+        slot = slot_of[value]
+        return lambda slots: slots[slot].data_ptr()
+    if compat.is_descriptor(value):
+        slot = slot_of[value.base]
+        return lambda slots: compat.with_base(value, slots[slot])
+    if not isinstance(value, tuple):
+        return None
+    fillers = [(place, fill) for place, element in enumerate(value) if (fill := _filler(element, slot_of))]
+
+    def fill_tuple(slots: Sequence[Any]) -> tuple[Any, ...]:
+        elements = [*value]
+        for place, fill in fillers:
+            elements[place] = fill(slots)
+        return tuple(elements)
+
+    return fill_tuple if fillers else None
 
 
 def _launch_through_triton(call: Call, slot_of: dict[Buffer, int], slots: Sequence[Any]) -> None:

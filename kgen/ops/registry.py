@@ -1,4 +1,7 @@
-"""Finds the built-in operators: each module or folder of kgen.ops lists its own in `OPERATORS`."""
+"""Finds the built-in operators: each module or folder of kgen.ops lists its own in `OPERATORS`.
+
+Where an operator's arguments are not those of its public function, `PUBLIC_ARGUMENTS` has the function between them.
+"""
 
 import importlib
 import inspect
@@ -6,6 +9,7 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from kgen.autotune import Operator
@@ -13,11 +17,14 @@ from kgen.autotune.explanation import Explanation, explain_task
 from kgen.autotune.operator import task_for
 
 
+def _modules() -> list[ModuleType]:
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    return [importlib.import_module(f"kgen.ops.{name}") for name in names]
+
+
 @cache
 def operators() -> dict[str, Operator]:
-    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
-    modules = [importlib.import_module(f"kgen.ops.{name}") for name in names]
-    return {operator.name: operator for module in modules for operator in getattr(module, "OPERATORS", ())}
+    return {operator.name: operator for module in _modules() for operator in getattr(module, "OPERATORS", ())}
 
 
 def operator_named(name: str) -> Operator:
@@ -45,6 +52,9 @@ def explain(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         operator = operator.__name__
     if isinstance(operator, str):
         operator = operator_named(operator)
+    for module in _modules():
+        if convert := getattr(module, "PUBLIC_ARGUMENTS", {}).get(operator):
+            return explain_task(task_for(operator, convert(*args, **kwargs)))
     call = inspect.signature(operator.describe).bind(*args, **kwargs)
     call.apply_defaults()
     return explain_task(task_for(operator, list(call.arguments.values())))

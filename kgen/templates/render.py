@@ -1,4 +1,7 @@
-"""Renders each template once per dtype. A template whose name starts with `_` only serves others."""
+"""Renders each template once per dtype, or for those that it sets as `dtypes`.
+
+A template whose name starts with `_` only serves others.
+"""
 
 from pathlib import Path
 
@@ -25,8 +28,9 @@ def render_all() -> dict[str, str]:
         name = path.name.removesuffix(SUFFIX)
         header = f"# Rendered from kgen/templates/{path.name} by `kgen generate`. Do not edit.\n"
         for dtype in DTYPES.values():
-            body = environment.get_template(path.name).render(name=name, dtype=dtype)
-            files[f"{name}_{dtype.name}.py"] = header + body
+            module = environment.get_template(path.name).make_module({"name": name, "dtype": dtype})
+            if dtype.name in getattr(module, "dtypes", DTYPES):
+                files[f"{name}_{dtype.name}.py"] = header + str(module)
     return files
 
 

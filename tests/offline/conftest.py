@@ -11,10 +11,10 @@ from kgen.autotune.compat import CompileOnlyDriver
 class RecordingDriver(CompileOnlyDriver):
     def __init__(self):
         super().__init__(GPUTarget("cuda", 90, 32))
-        self.launches, self.utils = [], self
+        self.launches = []
 
     def get_device_properties(self, device):
-        return {"max_shared_mem": 232448}
+        return {"max_shared_mem": 232448, "multiprocessor_count": 132}
 
     def load_binary(self, name, binary, shared, device):
         return object(), object(), 0, 0, 1024

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kgen.autotune.buffer import memory_of
 from kgen.autotune.operator import Part
 from kgen.ops.softmax.problems import wrap_dims
 
@@ -17,20 +18,15 @@ ELEMENTS_IN_A_CORNER = 1 << 18
 
 def make_probabilities(y: Tensor, dy: Tensor, dim: int, *options: Any) -> None:
     """Rows sum to a half at most. At 1, a constant dy would have no gradient."""
-    _memory_of(y).abs_().clamp_(0.2, 1).div_(2 * _row_length(y, dim))
+    memory_of(y).abs_().clamp_(0.2, 1).div_(2 * _row_length(y, dim))
 
 
 def make_log_probabilities(y: Tensor, dy: Tensor, dim: int, *options: Any) -> None:
-    _memory_of(y).abs_().neg_().sub_(math.log(2 * _row_length(y, dim)))
+    memory_of(y).abs_().neg_().sub_(math.log(2 * _row_length(y, dim)))
 
 
 def make_positive(x: Tensor, *options: Any) -> None:
-    _memory_of(x).add_(4)
-
-
-def _memory_of(tensor: Tensor) -> Tensor:
-    """It can be changed in place even where the tensor is expanded."""
-    return tensor.new_empty(0).set_(tensor.untyped_storage())
+    memory_of(x).add_(4)
 
 
 def _row_length(tensor: Tensor, dim: int) -> int:

@@ -1,0 +1,123 @@
+# Rendered from kgen/templates/attention_backward.py.jinja by `kgen generate`. Do not edit.
+"""Attention's gradients over bfloat16, for any GPU from sm_80 on.
+
+With weights p and delta = dout . out - dlse, the scores' gradient is ds = p * (dout . v - delta).
+Each kernel rebuilds p and owns the gradient that it sums. So there are no atomics, and results repeat bit for bit.
+"""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives.attention import heads, weights
+from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
+from kgen.primitives.attention.dropout import boosted, dropped
+from kgen.primitives.attention.matmul import dot, narrowed
+from kgen.primitives.attention.scores import capped, masked, through_cap
+from kgen.primitives.online import LOG2_E
+from kgen.primitives.tiles import offset, unravel
+
+
+@triton.jit
+def attention_terms_bf16(dout, dlse, out, lse, lse_rest, terms, sizes, rules, ROWS: tl.constexpr):
+    """What the other kernels need of each row. A top of +inf gives weights of 0 to padding and to rows with no keys."""
+    blocks = tl.cdiv(sizes.queries >> 1, weights.TERM_ROWS) * (weights.TERM_ROWS // ROWS)
+    head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
+    group, query = heads.group_of(head // sizes.GROUP, sizes), start + tl.arange(0, ROWS)[:, None]
+    rows = heads.rows_of(group, head % sizes.GROUP, query, start, start + ROWS, sizes)
+    dout_tile, out_tile = heads.load_rows(dout, rows, sizes.VALUE_HEAD), heads.load_rows(out, rows, sizes.VALUE_HEAD)
+    delta = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1, keep_dims=True)
+    if dlse is not None:
+        delta -= tl.load(dlse + heads.row_number(rows, sizes), rows.live)
+    top = tl.load(lse + heads.row_number(rows, sizes), rows.live, -float("inf"))
+    is_empty = top == -float("inf")
+    top = tl.where(is_empty, float("inf"), top * LOG2_E if rules.UNSCALED else top)
+    tl.store(weights.term_pointers(terms, rows, weights.TOP, sizes), top)
+    tl.store(weights.term_pointers(terms, rows, weights.DELTA, sizes), tl.where(is_empty, 0.0, delta))
+    rest = 0.0 if lse_rest is None else tl.load(lse_rest + heads.row_number(rows, sizes), rows.live, 0.0)
+    tl.store(weights.term_pointers(terms, rows, weights.REST, sizes), rest)
+
+
+@triton.jit
+def _gradients(products, dp, terms, rows, key, first_key, band, sizes, rules):
+    """The weights, and the gradients of the masked scores and of the products."""
+    top, delta, rest = terms
+    scores = capped(products, rules)
+    p = weights.rebuilt(masked(scores, rows, key, first_key, band, sizes, rules), top, rest, rules)
+    ds = weights.score_gradient(p, dp, delta, rows, key, rules)
+    return p, ds, through_cap(ds, scores, rules)
+
+
+@triton.jit
+def attention_dq_bf16(q, k, v, dout, terms, dq, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """A program holds ROWS queries, as in the forward pass."""
+    rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
+    band = band_of(rows.group, sizes, rules)
+    first, end = keys_seen(band, rows.first, rows.end, rules)
+    q_tile, dout_tile = heads.load_rows(q, rows, sizes.HEAD), heads.load_rows(dout, rows, sizes.VALUE_HEAD)
+    row_terms, dq_tile = weights.load_terms(terms, rows, sizes), tl.zeros(q_tile.shape, tl.float32)
+    for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
+        key = tile * KEYS + tl.arange(0, KEYS)
+        k_tile, v_tile = heads.load_keys(k, v, rows.group, key, first, end, sizes)
+        products, dp = dot(q_tile, k_tile.T, None, rules.TF32), dot(dout_tile, v_tile.T, None, rules.TF32)
+        _, _, ds = _gradients(products, dp, row_terms, rows, key[None, :], tile * KEYS, band, sizes, rules)
+        dq_tile = dot(ds, k_tile, dq_tile, rules.TF32)
+    heads.store_rows(dq, rows, dq_tile * rules.scale, sizes.HEAD)
+
+
+@triton.jit
+def attention_dkv_bf16(q, k, v, dout, terms, dk, dv, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """A program holds KEYS keys. Its tiles are transposed, so that p and ds are left factors and stay in registers."""
+    blocks = tl.cdiv(sizes.keys >> 1, KEYS)
+    group, start = heads.group_of(tl.program_id(0) // blocks, sizes), tl.program_id(0) % blocks * KEYS
+    band, key = band_of(group, sizes, rules), start + tl.arange(0, KEYS)
+    first_key, end_key = keys_seen(band, 0, sizes.queries >> 1, rules)
+    k_tile, v_tile = heads.load_keys(k, v, group, key, first_key, end_key, sizes)
+    dk_tile, dv_tile = tl.zeros(k_tile.shape, tl.float32), tl.zeros(v_tile.shape, tl.float32)
+    first, end = queries_seeing(band, start, start + KEYS, sizes, rules)
+    for member in range(sizes.GROUP):
+        for tile in range(first // ROWS, tl.cdiv(end, ROWS)):
+            query, bounds = tile * ROWS + tl.arange(0, ROWS), (tile * ROWS, tile * ROWS + ROWS)
+            down = heads.rows_of(group, member, query[:, None], *bounds, sizes)
+            rows = heads.rows_of(group, member, query[None, :], *bounds, sizes)
+            q_tile, dout_tile = heads.load_rows(q, down, sizes.HEAD), heads.load_rows(dout, down, sizes.VALUE_HEAD)
+            products, dp = dot(k_tile, q_tile.T, None, rules.TF32), dot(v_tile, dout_tile.T, None, rules.TF32)
+            row_terms = weights.load_terms(terms, rows, sizes)
+            p, _, ds = _gradients(products, dp, row_terms, rows, key[:, None], start, band, sizes, rules)
+            dv_tile = dot(dropped(p, rows, key[:, None], rules), dout_tile, dv_tile, rules.TF32)
+            dk_tile = dot(ds, q_tile, dk_tile, rules.TF32)
+    live = key[:, None] < sizes.keys >> 1
+    heads.store(dk, group, group.kv_head, key[:, None], live, dk_tile * rules.scale, sizes.HEAD)
+    heads.store(dv, group, group.kv_head, key[:, None], live, boosted(dv_tile, rules), sizes.VALUE_HEAD)
+
+
+@triton.jit
+def attention_dmask_bf16(q, k, v, dout, terms, dmask, sharing, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """A program holds one tile of the mask, and sums ds over the heads, and perhaps the queries, that share it."""
+    queries, keys = sizes.queries >> 1, sizes.keys >> 1
+    query_tiles, key_tiles = tl.cdiv(queries, ROWS), tl.cdiv(keys, KEYS)
+    matrix, start = tl.program_id(0) // key_tiles, tl.program_id(0) % key_tiles * KEYS
+    if sharing.ONE_ROW:
+        first_tile, tiles = 0, query_tiles
+    else:
+        matrix, first_tile, tiles = matrix // query_tiles, matrix % query_tiles, 1
+    key, total = start + tl.arange(0, KEYS), tl.zeros([ROWS, KEYS], tl.float32)
+    first_head = offset(unravel(matrix, sharing.own), sharing.head_strides)
+    for step in range((sharing.sharers >> 1) * tiles):
+        head = (first_head + offset(unravel(step // tiles, sharing.shared), sharing.head_strides)).to(tl.int32)
+        group, first_query = heads.group_of(head // sizes.GROUP, sizes), (first_tile + step % tiles) * ROWS
+        query = first_query + tl.arange(0, ROWS)[:, None]
+        rows = heads.rows_of(group, head % sizes.GROUP, query, first_query, first_query + ROWS, sizes)
+        band = band_of(group, sizes, rules)
+        first, end = keys_seen(band, rows.first, rows.end, rules)
+        if (first < start + KEYS) & (start < end):
+            k_tile, v_tile = heads.load_keys(k, v, group, key, first, end, sizes)
+            products = dot(heads.load_rows(q, rows, sizes.HEAD), k_tile.T, None, rules.TF32)
+            dp = dot(heads.load_rows(dout, rows, sizes.VALUE_HEAD), v_tile.T, None, rules.TF32)
+            row_terms = weights.load_terms(terms, rows, sizes)
+            total += _gradients(products, dp, row_terms, rows, key[None, :], start, band, sizes, rules)[1]
+    if sharing.ONE_ROW:
+        total, row, live = tl.sum(total, 0, keep_dims=True), matrix.to(tl.int64), key[None, :] < keys
+    else:
+        own_query = first_tile * ROWS + tl.arange(0, ROWS)[:, None]
+        row, live = matrix.to(tl.int64) * queries + own_query, (own_query < queries) & (key[None, :] < keys)
+    tl.store(dmask + row * keys + key[None, :], narrowed(total, dmask.dtype.element_ty), live)

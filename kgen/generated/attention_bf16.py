@@ -1,0 +1,90 @@
+# Rendered from kgen/templates/attention.py.jinja by `kgen generate`. Do not edit.
+"""Attention over bfloat16, for any GPU from sm_80 on.
+
+A program holds ROWS queries, and takes the keys that they see KEYS at a time. No score is written to memory.
+"""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives.attention import heads, weights
+from kgen.primitives.attention.band import band_of, keys_seen
+from kgen.primitives.attention.dropout import dropped
+from kgen.primitives.attention.matmul import dot
+from kgen.primitives.attention.scores import capped, masked
+
+
+@triton.jit
+def _attend(state, q, k, v, rows, band, start, first, end, sizes, rules, KEYS: tl.constexpr):
+    """Takes in the tile of keys at `start`."""
+    weighted, top, total = state
+    key = start + tl.arange(0, KEYS)
+    k, v = heads.load_keys(k, v, rows.group, key, first, end, sizes)
+    scores = masked(capped(dot(q, k.T, None, rules.TF32), rules), rows, key[None, :], start, band, sizes, rules)
+    p, rescale, top, total = weights.fold(scores, top, total, rules)
+    return dot(dropped(p, rows, key[None, :], rules), v, weighted * rescale[:, None], rules.TF32), top, total
+
+
+@triton.jit
+def _nothing_seen(sizes, ROWS: tl.constexpr):
+    weighted = tl.zeros([ROWS, heads.padded(sizes.VALUE_HEAD)], tl.float32)
+    return weighted, tl.full([ROWS], weights.LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+
+
+@triton.jit
+def attention_one_tile_bf16(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
+    band = band_of(rows.group, sizes, rules)
+    first, end = keys_seen(band, rows.first, rows.end, rules)
+    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), _nothing_seen(sizes, ROWS)
+    state = _attend(state, q_tile, k, v, rows, band, 0, first, end, sizes, rules, KEYS)
+    weighted, top, total = state
+    factor = weights.finish(lse, lse_rest, rows, top[:, None], total[:, None], sizes, rules)
+    heads.store_rows(out, rows, weighted * factor, sizes.VALUE_HEAD)
+
+
+@triton.jit
+def attention_online_bf16(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
+    band = band_of(rows.group, sizes, rules)
+    first, end = keys_seen(band, rows.first, rows.end, rules)
+    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), _nothing_seen(sizes, ROWS)
+    for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
+        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS)
+    weighted, top, total = state
+    factor = weights.finish(lse, lse_rest, rows, top[:, None], total[:, None], sizes, rules)
+    heads.store_rows(out, rows, weighted * factor, sizes.VALUE_HEAD)
+
+
+@triton.jit(do_not_specialize=["parts", "waves"])
+def attention_split_bf16(q, k, v, partials, parts, waves, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """For few queries: `parts` programs share the keys. Each leaves its sums, then its top and total, in `partials`."""
+    rows, part = heads.packed_rows(tl.program_id(0) // parts, sizes, ROWS), tl.program_id(0) % parts
+    band = band_of(rows.group, sizes, rules)
+    first, end = keys_seen(band, rows.first, rows.end, rules)
+    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), _nothing_seen(sizes, ROWS)
+    tiles = tl.cdiv(end, KEYS) - first // KEYS
+    for tile in range(first // KEYS + tiles * part // parts, first // KEYS + tiles * (part + 1) // parts):
+        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS)
+    weighted, top, total = state
+    WIDTH: tl.constexpr = heads.padded(sizes.VALUE_HEAD)
+    partial = partials + (heads.row_number(rows, sizes) * parts + part) * (WIDTH + 4)
+    tl.store(partial + tl.arange(0, WIDTH)[None, :], weighted, rows.live)
+    tl.store(partial + WIDTH, top[:, None], rows.live)
+    tl.store(partial + WIDTH + 1, total[:, None], rows.live)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def attention_merge_bf16(partials, parts, out, lse, lse_rest, sizes, rules, MOST_PARTS: tl.constexpr):
+    """One program for each query of each head."""
+    head, query = tl.program_id(0) // (sizes.queries >> 1), tl.program_id(0) % (sizes.queries >> 1)
+    row = heads.rows_of(heads.group_of(head // sizes.GROUP, sizes), head % sizes.GROUP, query, query, query + 1, sizes)
+    WIDTH: tl.constexpr = heads.padded(sizes.VALUE_HEAD)
+    part = tl.arange(0, MOST_PARTS)[:, None]
+    partial = partials + (heads.row_number(row, sizes) * parts + part) * (WIDTH + 4)
+    weighted = tl.load(partial + tl.arange(0, WIDTH)[None, :], part < parts, 0.0)
+    tops, totals = tl.load(partial + WIDTH, part < parts, weights.LOWEST), tl.load(partial + WIDTH + 1, part < parts, 0.0)
+    top = tl.max(tops)
+    rescale = weights.decay(tops, top, rules)
+    factor = weights.finish(lse, lse_rest, row, top, tl.sum(totals * rescale), sizes, rules)
+    heads.store_rows(out, row, tl.sum(weighted * rescale, 0, keep_dims=True) * factor, sizes.VALUE_HEAD)

@@ -1,0 +1,133 @@
+"""The variants in Gluon, for Hopper GPUs: their decorators, TMA descriptors and launches."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from triton import Config
+
+from kgen.autotune import Buffer, Variant, autotune, heuristics
+from kgen.autotune.buffer import strides_of
+from kgen.autotune.compat import is_hopper, processor_count
+from kgen.ops.attention import configs, plain
+from kgen.ops.attention.configs import Space
+from kgen.ops.attention.plain import Arguments, ceil_div
+from kgen.ops.attention.problems import AttentionProblem
+from kgen.primitives.attention.heads import padded
+from kgen.primitives.tiles import VECTOR
+
+TEAM_ROWS = 64
+FEWEST_QUERIES = 64
+# For the backward pass: dK and dV together must fit in a team's registers.
+WIDEST_BACKWARD = 128
+
+
+class View(NamedTuple):
+    """A tensor as [batch, heads, rows, columns], which a heuristic makes a descriptor of once the tile is chosen."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _descriptor(view: View, rows: int, columns: int) -> Any:
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    block = [1, 1, rows, columns]
+    return TensorDescriptor(view.buffer, [*view.shape], [*view.strides], block, _layout(view.buffer.dtype, *block))
+
+
+@cache
+def _layout(dtype: torch.dtype, *block: int) -> Any:
+    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    return NVMMASharedLayout.get_default_for([*block], getattr(tl, str(dtype).removeprefix("torch.")))
+
+
+def _tiles(name: str, rows: str | None, arguments: Arguments) -> Any:
+    view = arguments[name]
+    return _descriptor(view, arguments[rows] if rows else TEAM_ROWS, padded(view.shape[-1]))
+
+
+def _views(problem: AttentionProblem, *names: str) -> Arguments:
+    # The TMA unit reads zeros past a view's end, so keys that no query sees never come into a tile.
+    rules, seen_keys = problem.rules, problem.keys
+    if rules.right is not None and not rules.BOTTOM_RIGHT.value:
+        seen_keys = min(seen_keys, problem.queries + (rules.right >> 1))
+    views = {}
+    for name in names:
+        buffer, strides = problem.tensors[name]
+        heads, rows, columns = buffer.shape[-3:]
+        shape = (problem.shape.batch[0] >> 1, heads, seen_keys if name in ("k", "v") else rows, columns)
+        strides = tuple(stride if size > 1 else VECTOR for size, stride in zip(shape, strides, strict=True))
+        views[name] = View(buffer, shape, strides)
+    return views
+
+
+def _blocks(over_keys: bool, arguments: Arguments) -> tuple[int, int]:
+    """How many heads there are to deal, and how many blocks each has."""
+    sizes, rows = arguments["sizes"], arguments["TEAMS"] * TEAM_ROWS
+    if over_keys:
+        return sizes.groups >> 1, ceil_div(sizes.keys >> 1, rows)
+    return (sizes.groups >> 1) * sizes.GROUP.value, ceil_div(sizes.queries >> 1, rows)
+
+
+def _grid(over_keys: bool, arguments: Arguments) -> tuple[int]:
+    heads, blocks = _blocks(over_keys, arguments)
+    return (min(heads * blocks, processor_count()),)
+
+
+def _section(over_keys: bool, arguments: Arguments) -> int:
+    """Heads enough for one deal out and back; see kgen.primitives.attention.rota. Equal blocks need no sorting."""
+    rules, (heads, blocks) = arguments["rules"], _blocks(over_keys, arguments)
+    return 1 if rules.right is None else max(1, min(heads, round(2 * processor_count() / blocks)))
+
+
+@cache
+def _tuned(kernel: str, offer: Callable[[Space], list[Config]], space: Space) -> Any:
+    template = "attention_hopper" if kernel == "hopper" else "attention_backward_hopper"
+    function, over_keys = plain.generated(template, kernel, space.dtype), kernel == "dkv_hopper"
+    streamed = dict.fromkeys(("q", "dout"), "ROWS") if over_keys else dict.fromkeys(("k", "v"), "KEYS")
+    tensors = {"q", "k", "v", "out", "dout", "dq", "dk", "dv"}.intersection(function.arg_names)
+    values: dict[str, Any] = {name: partial(_tiles, name, streamed.get(name)) for name in tensors}
+    if over_keys:
+        values["terms"] = lambda arguments: _descriptor(arguments["terms"], 2 if arguments["rules"].mask is None else 4, arguments["ROWS"])
+    return autotune(offer(space), key=[])(heuristics(values | {"section": partial(_section, over_keys)})(function))
+
+
+def _supports(problem: AttentionProblem) -> bool:
+    return (
+        is_hopper()
+        and problem.dtype != torch.float32
+        and len(problem.shape.batch) == 1
+        and problem.bucket("queries") >= FEWEST_QUERIES
+        and all(tensor.is_aligned and tensor.buffer.numel() for tensor in problem.tensors.values())
+    )
+
+
+def _launch(problem: AttentionProblem, kernel: Any) -> None:
+    kernel[partial(_grid, False)](**_views(problem, "q", "k", "v", "out"), **problem.arguments("lse", "lse_rest"))
+
+
+def _backward_kernels(problem: AttentionProblem) -> list[Any]:
+    space = Space.of(problem)
+    dq, dkv = _tuned("dq_hopper", configs.dq_hopper, space), _tuned("dkv_hopper", configs.dkv_hopper, space)
+    return plain.backward_kernels(problem, dq, dkv)
+
+
+def _launch_backward(problem: AttentionProblem, find_terms: Any, dq: Any, dkv: Any, dmask: Any) -> None:
+    terms, inputs = plain.launch_terms(problem, find_terms), _views(problem, "q", "k", "v", "dout") | problem.arguments()
+    dq[partial(_grid, False)](**inputs, **_views(problem, "dq"), terms=terms)
+    dkv[partial(_grid, True)](**inputs, **_views(problem, "dk", "dv"), terms=View(terms, terms.shape, strides_of(terms)))
+    plain.launch_dmask(problem, dmask, terms)
+
+
+HOPPER = Variant("hopper", lambda problem: [_tuned("hopper", configs.hopper, Space.of(problem))], _launch, supports=_supports)
+HOPPER_BACKWARD = Variant(
+    "hopper",
+    _backward_kernels,
+    _launch_backward,
+    supports=lambda problem: _supports(problem) and Space.of(problem).width <= WIDEST_BACKWARD,
+)

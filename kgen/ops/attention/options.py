@@ -1,0 +1,66 @@
+"""Checks the arguments that are not tensors, and gathers them."""
+
+import math
+from numbers import Real
+from operator import index
+from typing import Any, NamedTuple
+
+
+class Options(NamedTuple):
+    scale: float | None = None
+    softcap: float | None = None
+    left: int | None = None
+    right: int | None = None
+    """How many keys a query sees before and after its diagonal. Causal is a `right` of 0."""
+    bottom_right: bool = False
+    dropout_p: float = 0.0
+    tf32: bool = False
+
+    def scale_for(self, head_size: int) -> float:
+        return max(head_size, 1) ** -0.5 if self.scale is None else self.scale
+
+    @property
+    def boost(self) -> float:
+        return 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0.0
+
+
+def gather_options(
+    dropout_p: Any, is_causal: Any, scale: Any, causal_align: Any, window: Any, softcap: Any, tf32: bool
+) -> Options:
+    if causal_align not in ("top_left", "bottom_right"):
+        raise ValueError(f"causal_align must be 'top_left' or 'bottom_right', not {causal_align!r}")
+    if not 0 <= (dropout_p := _number("dropout_p", dropout_p)) <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
+    if scale is not None:
+        scale = _number("scale", scale)
+    if softcap is not None and (softcap := _number("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, not {softcap}")
+    left, right = (None, None) if window is None else _bounds(window)
+    if flag("is_causal", is_causal):
+        right = 0
+    bottom_right = causal_align == "bottom_right" and (left is not None or right is not None)
+    return Options(scale, softcap, left, right, bottom_right, dropout_p, tf32)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is not True and value is not False:
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def _number(name: str, value: Any) -> float:
+    if type(value) is not float and not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
+def _bounds(window: Any) -> tuple[int | None, int | None]:
+    is_pair = isinstance(window, tuple | list) and len(window) == 2
+    if not is_pair or not all(bound is None or hasattr(bound, "__index__") for bound in window):
+        raise TypeError(f"window must be (left, right), each an integer or None, not {window!r}")
+    left, right = (None if bound is None else index(bound) for bound in window)
+    if (left or 0) < 0 or (right or 0) < 0:
+        raise ValueError(f"window's bounds must be 0 or more, or None for no bound, not {window!r}")
+    return left, right

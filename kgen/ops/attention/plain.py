@@ -1,0 +1,135 @@
+"""The variants in plain Triton: their decorators and launches. `online` serves every input on every GPU."""
+
+import importlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from triton import Config
+
+from kgen.autotune import Buffer, Variant, autotune, heuristics
+from kgen.autotune.compat import processor_count
+from kgen.dtypes import short_name
+from kgen.ops.attention import configs
+from kgen.ops.attention.configs import MOST_PARTS, Space
+from kgen.ops.attention.layout import sharing_of
+from kgen.ops.attention.problems import AttentionProblem
+from kgen.primitives.attention.heads import padded
+from kgen.primitives.attention.weights import TERM_ROWS, TERMS
+
+Arguments = dict[str, Any]
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def generated(template: str, kernel: str, dtype: torch.dtype) -> Any:
+    name = short_name(dtype)
+    return getattr(importlib.import_module(f"kgen.generated.{template}_{name}"), f"attention_{kernel}_{name}")
+
+
+@cache
+def _tuned(template: str, kernel: str, offer: Callable[[Space], list[Config]], space: Space) -> Any:
+    return autotune(offer(space), key=[])(generated(template, kernel, space.dtype))
+
+
+def _row_blocks(arguments: Arguments) -> int:
+    sizes = arguments["sizes"]
+    return (sizes.groups >> 1) * ceil_div((sizes.queries >> 1) * sizes.GROUP.value, arguments["ROWS"])
+
+
+def _by_rows(arguments: Arguments) -> tuple[int]:
+    return (_row_blocks(arguments),)
+
+
+def _forward_variant(name: str, offer: Callable[[Space], list[Config]]) -> Variant:
+    def launch(problem: AttentionProblem, kernel: Any) -> None:
+        kernel[_by_rows](**problem.arguments("q", "k", "v", "out", "lse", "lse_rest"))
+
+    return Variant(
+        name,
+        lambda problem: [_tuned("attention", name, offer, Space.of(problem))],
+        launch,
+        supports=lambda problem: bool(offer(Space.of(problem))),
+    )
+
+
+def _parts(arguments: Arguments) -> int:
+    that_fill = arguments["waves"] * processor_count() // max(_row_blocks(arguments), 1)
+    return max(1, min(that_fill, (arguments["sizes"].keys >> 1) // arguments["KEYS"], MOST_PARTS))
+
+
+def _partials(arguments: Arguments) -> Buffer:
+    sizes = arguments["sizes"]
+    rows = (sizes.groups >> 1) * sizes.GROUP.value * (sizes.queries >> 1)
+    return Buffer((rows, arguments["parts"], padded(sizes.VALUE_HEAD.value) + 4), torch.float32)
+
+
+@cache
+def _split_kernels(space: Space) -> list[Any]:
+    split = heuristics({"parts": _parts, "partials": _partials})(generated("attention", "split", space.dtype))
+    return [autotune(configs.split(space), key=[])(split), generated("attention", "merge", space.dtype)]
+
+
+def _launch_split(problem: AttentionProblem, split: Any, merge: Any) -> None:
+    chosen = split[lambda meta: (_row_blocks(meta) * meta["parts"],)](**problem.arguments("q", "k", "v"))
+    # From the bucket and not from `parts`, or a growing length would compile again.
+    most_parts = min(MOST_PARTS, problem.bucket("keys") // chosen["KEYS"])
+    merge[(problem.groups * problem.group * problem.queries,)](
+        chosen["partials"], chosen["parts"], **problem.arguments("out", "lse", "lse_rest"), MOST_PARTS=most_parts
+    )
+
+
+def backward_kernels(problem: AttentionProblem, dq: Any, dkv: Any) -> list[Any]:
+    terms, dmask = (generated("attention_backward", name, problem.dtype) for name in ("terms", "dmask"))
+    return [terms, dq, dkv, dmask]
+
+
+def launch_terms(problem: AttentionProblem, kernel: Any) -> Buffer:
+    heads, pitch = problem.groups * problem.group, ceil_div(problem.queries, TERM_ROWS.value) * TERM_ROWS.value
+    terms, rows = Buffer((heads, 1, TERMS.value, pitch), torch.float32), min(128, 4096 // Space.of(problem).width)
+    kernel[(heads * pitch // rows,)](**problem.arguments("dout", "dlse", "out", "lse", "lse_rest"), terms=terms, ROWS=rows)
+    return terms
+
+
+def launch_dmask(problem: AttentionProblem, kernel: Any, terms: Buffer) -> None:
+    if (dmask := problem.others["dmask"]) is None:
+        return
+    size = 64 if Space.of(problem).row_bytes <= 256 and problem.dtype != torch.float32 else 16
+    matrices = torch.Size(dmask.shape[:-2]).numel()
+    kernel[(matrices * ceil_div(dmask.shape[-2], size) * ceil_div(problem.keys, size),)](
+        **problem.arguments("q", "k", "v", "dout", "dmask"),
+        terms=terms,
+        sharing=sharing_of(dmask, problem.tensors["q"].buffer),
+        ROWS=size,
+        KEYS=size,
+        num_stages=1,
+    )
+
+
+def _backward_kernels(problem: AttentionProblem) -> list[Any]:
+    space = Space.of(problem)
+    dq, dkv = _tuned("attention_backward", "dq", configs.dq, space), _tuned("attention_backward", "dkv", configs.dkv, space)
+    return backward_kernels(problem, dq, dkv)
+
+
+def _launch_backward(problem: AttentionProblem, find_terms: Any, dq: Any, dkv: Any, dmask: Any) -> None:
+    terms = launch_terms(problem, find_terms)
+    dq[_by_rows](**problem.arguments("q", "k", "v", "dout", "dq"), terms=terms)
+    dkv[lambda meta: (problem.groups * ceil_div(problem.keys, meta["KEYS"]),)](
+        **problem.arguments("q", "k", "v", "dout", "dk", "dv"), terms=terms
+    )
+    launch_dmask(problem, dmask, terms)
+
+
+ONE_TILE = _forward_variant("one_tile", configs.one_tile)
+ONLINE = _forward_variant("online", configs.online)
+SPLIT = Variant(
+    "split",
+    lambda problem: _split_kernels(Space.of(problem)),
+    _launch_split,
+    supports=lambda problem: bool(configs.split(Space.of(problem))),
+)
+ONLINE_BACKWARD = Variant("online", _backward_kernels, _launch_backward)

@@ -1,0 +1,203 @@
+"""Describes a call to the tuner and to the kernels. Its tensors are in the form of kgen.ops.attention.shapes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from triton.language import constexpr
+
+from kgen.autotune import Buffer, Problem
+from kgen.autotune.buffer import strides_of
+from kgen.dtypes import short_name
+from kgen.ops.attention.layout import Strided, laid_out_as, merge_batch
+from kgen.ops.attention.options import Options
+from kgen.primitives.attention.dropout import DRAW_BITS, Dropout
+from kgen.primitives.attention.heads import Operand, Sizes
+from kgen.primitives.attention.scores import Rules
+from kgen.primitives.tiles import tag
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+LARGEST_HEAD = 256
+# Positions are 32-bit in the kernels, with room for a tag and for a window on either side.
+LONGEST = 1 << 28
+# Past these the winner no longer changes, and a longer input should not wait for tuning.
+MOST_GROUPS, MOST_QUERIES, MOST_KEYS, FEWEST_KEYS = 1024, 8192, 32768, 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionProblem(Problem):
+    tensors: Mapping[str, Strided]
+    """Those that are [*batch, heads, rows, columns], by the kernels' names for them."""
+    others: Mapping[str, Buffer | None]
+    shape: Sizes
+    rules: Rules
+
+    @property
+    def groups(self) -> int:
+        return self.shape.groups >> 1
+
+    @property
+    def group(self) -> int:
+        return self.shape.GROUP.value
+
+    @property
+    def queries(self) -> int:
+        return self.shape.queries >> 1
+
+    @property
+    def keys(self) -> int:
+        return self.shape.keys >> 1
+
+    def arguments(self, *names: str) -> dict[str, object]:
+        """For a kernel: these tensors, and what every kernel takes."""
+        found = {name: self.tensors[name].operand() if name in self.tensors else self.others[name] for name in names}
+        return found | {"sizes": self.shape, "rules": self.rules}
+
+
+def forward(
+    query: Buffer,
+    key: Buffer,
+    value: Buffer,
+    mask: Buffer | None,
+    lengths: Buffer | None,
+    seed: Buffer | None,
+    options: Options,
+) -> AttentionProblem:
+    """Its outputs are the result, the log-sum-exp and, under an additive mask, what rounding took from that."""
+    _check(query, key, value, mask, lengths)
+    out, lse = laid_out_as(query, (*query.shape[:-1], value.shape[-1])), Buffer(query.shape[:-1], torch.float32)
+    rest = replace(lse) if mask is not None and mask.dtype.is_floating_point else None
+    tensors = {"q": query, "k": key, "v": value, "out": out}
+    return _problem(tensors, {"lse": lse, "lse_rest": rest}, [out, lse, rest], mask, lengths, seed, options)
+
+
+def backward(
+    query: Buffer,
+    key: Buffer,
+    value: Buffer,
+    mask: Buffer | None,
+    lengths: Buffer | None,
+    seed: Buffer | None,
+    options: Options,
+    dout: Buffer,
+    dlse: Buffer | None,
+    out: Buffer,
+    lse: Buffer,
+    lse_rest: Buffer | None,
+    wants_dmask: bool,
+) -> AttentionProblem:
+    """Its outputs are the gradients of query, key, value and, if wanted, of the mask with all its keys."""
+    _check(query, key, value, mask, lengths)
+    dq, dk, dv = (laid_out_as(buffer, buffer.shape) for buffer in (query, key, value))
+    dmask = Buffer((*mask.shape[:-1], key.shape[-2]), mask.dtype) if wants_dmask and mask is not None else None
+    tensors = {"q": query, "k": key, "v": value, "out": out, "dout": dout, "dq": dq, "dk": dk, "dv": dv}
+    others = {"dlse": dlse, "lse": lse, "lse_rest": lse_rest, "dmask": dmask}
+    problem = _problem(tensors, others, [dq, dk, dv, dmask], mask, lengths, seed, options)
+    return replace(problem, layout=problem.layout + " dlse" * (dlse is not None) + " dmask" * (dmask is not None))
+
+
+def _check(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, lengths: Buffer | None) -> None:
+    if not query.dtype == key.dtype == value.dtype:
+        raise TypeError(f"query, key and value must have one dtype, not {query.dtype}, {key.dtype} and {value.dtype}")
+    if query.dtype not in FLOATS:
+        raise TypeError(f"attention takes float16, bfloat16 or float32, not {query.dtype}")
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        raise TypeError(f"attn_mask must be boolean, float32 or the query's {query.dtype}, not {mask.dtype}")
+    if lengths is not None and lengths.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"kv_lengths must be int32 or int64, not {lengths.dtype}")
+    for name, buffer in ("query", query), ("value", value):
+        if buffer.shape[-1] > LARGEST_HEAD:
+            raise ValueError(f"attention takes head sizes up to {LARGEST_HEAD}, and the {name}'s is {buffer.shape[-1]}")
+        if buffer.shape[-2] > LONGEST:
+            raise ValueError(f"attention takes lengths up to {LONGEST}, and the {name}'s is {buffer.shape[-2]}")
+
+
+def _problem(
+    buffers: dict[str, Buffer],
+    others: Mapping[str, Buffer | None],
+    outputs: list[Buffer | None],
+    mask: Buffer | None,
+    lengths: Buffer | None,
+    seed: Buffer | None,
+    options: Options,
+) -> AttentionProblem:
+    query, value = buffers["q"], buffers["v"]
+    (heads, queries, head_size), (kv_heads, keys, value_size) = query.shape[-3:], value.shape[-3:]
+    group, groups = heads // kv_heads if kv_heads else 1, math.prod(value.shape[:-2])
+    if mask is not None:
+        buffers = buffers | {"mask": mask}
+    if lengths is not None:
+        per_head = replace(lengths, shape=(*lengths.shape, 1, 1, 1), strides=(*strides_of(lengths), 0, 0, 0))
+        buffers = buffers | {"lengths": per_head}
+    batch, tensors = merge_batch(query.shape, buffers)
+    strided_mask, strided_lengths = tensors.pop("mask", None), tensors.pop("lengths", None)
+
+    scale = options.scale_for(head_size)
+    is_additive = mask is not None and mask.dtype.is_floating_point
+    unscaled = query.dtype != torch.float32 and scale > 0 and not is_additive and options.softcap is None
+    rules = Rules(
+        scale=scale,
+        softcap=options.softcap,
+        mask=strided_mask and _mask_operand(strided_mask, group),
+        left=None if options.left is None else tag(min(options.left, LONGEST)),
+        right=None if options.right is None else tag(min(options.right, LONGEST)),
+        lengths=strided_lengths and Operand(lengths, tuple(map(tag, strided_lengths.strides[:-2])), None, None),
+        dropout=seed and Dropout(seed, tag(dropout_threshold(options)), options.boost),
+        BOTTOM_RIGHT=constexpr(options.bottom_right),
+        UNSCALED=constexpr(unscaled),
+        EXACT=constexpr(query.dtype == torch.float32),
+        TF32=constexpr(options.tf32),
+    )
+    tagged_keys = tag(keys, aligned=strided_mask is not None and strided_mask.is_aligned)
+    counts = tuple(map(tag, batch)), tag(kv_heads), tag(groups), tag(queries), tagged_keys
+    shape = Sizes(*counts, *map(constexpr, (group, head_size, value_size)))
+    sizes = {"groups": min(groups, MOST_GROUPS), "queries": min(queries, MOST_QUERIES)}
+    sizes["keys"] = min(max(keys, FEWEST_KEYS), MOST_KEYS)
+    if options.left is not None and options.right is not None:
+        sizes["window"] = min(options.left + options.right + 1, sizes["keys"])
+    return AttentionProblem(
+        dtype=query.dtype,
+        sizes=sizes,
+        outputs=[output for output in outputs if output is not None],
+        layout=_layout(shape, rules, tensors, strided_mask),
+        tensors=tensors,
+        others=others,
+        shape=shape,
+        rules=rules,
+    )
+
+
+def dropout_threshold(options: Options) -> int:
+    return round(options.dropout_p * 2**DRAW_BITS.value)
+
+
+def _mask_operand(mask: Strided, group: int) -> Operand:
+    *_, head_stride, row_stride, _ = mask.strides
+    serves_a_group = row_stride == 0 and (head_stride == 0 or group == 1)
+    return mask.operand()._replace(row_stride=None) if serves_a_group else mask.operand()
+
+
+def _layout(shape: Sizes, rules: Rules, tensors: Mapping[str, Strided], mask: Strided | None) -> str:
+    """All that changes the compiled kernels. In `strides`, each tensor's rows are aligned, unaligned or strided."""
+    kinds, head, value_head = "".join(one.kind for one in tensors.values()), shape.HEAD.value, shape.VALUE_HEAD.value
+    words = {
+        f"head={head}": True,
+        f"value={value_head}": value_head != head,
+        f"group={shape.GROUP.value}": shape.GROUP.value > 1,
+        f"batch_dims={len(shape.batch)}": len(shape.batch) > 1,
+        f"strides={kinds}": set(kinds) != {"a"},
+        "left": rules.left is not None,
+        "causal" if rules.right == tag(0) else "right": rules.right is not None,
+        "bottom_right": rules.BOTTOM_RIGHT.value,
+        "softcap": rules.softcap is not None,
+        "dropout": rules.dropout is not None,
+        "scale<=0": rules.scale <= 0,
+        "tf32": rules.TF32.value,
+    }
+    if rules.lengths is not None:
+        words[f"lengths={short_name(rules.lengths.ptr.dtype)}"] = True
+    if mask is not None:
+        extent = "keys" if rules.mask.row_stride is None else "scores"
+        words[f"mask={short_name(mask.buffer.dtype)},{extent},{mask.kind}"] = True
+    return " ".join(word for word, applies in words.items() if applies)

@@ -1,0 +1,158 @@
+"""Attention in torch, for CPU tensors and for checking candidates.
+
+Like any fused attention, it keeps scores in float32 and rounds only the factors of each product. So its own error
+against float64 is a fair measure for a kernel's.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kgen.ops.attention.options import Options
+from kgen.ops.attention.problems import dropout_threshold
+from kgen.primitives.attention import dropout
+
+ALL = slice(None)
+
+
+class Region(NamedTuple):
+    """Asks for the outputs at these queries and keys only, of tensors that were cut out from head `first_head` on."""
+
+    first_head: int = 0
+    queries: slice = ALL
+    keys: slice = ALL
+
+
+WHOLE = Region()
+
+
+class _Tile:
+    """The scores of some queries against some keys, with the factors that go with them."""
+
+    def __init__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        lengths: Tensor | None,
+        seed: Tensor | None,
+        options: Options,
+        region: Region,
+    ) -> None:
+        self._dtype, self._options = query.dtype, options
+        self.scale, self.group = options.scale_for(query.shape[-1]), query.shape[-3] // max(key.shape[-3], 1)
+        queries, keys = query.shape[-2], key.shape[-2]
+        i = torch.arange(queries, device=query.device)[region.queries, None]
+        j = torch.arange(keys, device=query.device)[None, region.keys]
+        seen = _seen(i, j, queries, keys if lengths is None else lengths.clamp(0, keys)[..., None, None, None], options)
+        self.kept = None if seed is None else _kept(i, j, query.shape[:-2], region.first_head, seed, options)
+
+        unseen = ~seen.any(-2)[..., None]
+        self.q = query[..., region.queries, :]
+        self.k, self.v = (
+            tensor[..., region.keys, :].masked_fill(unseen, 0).repeat_interleave(self.group, -3)
+            for tensor in (key, value)
+        )
+        self.capped = self.product(self.q, self.k.mT) * self.scale
+        if options.softcap is not None:
+            self.capped = options.softcap * torch.tanh(self.capped / options.softcap)
+        scores = self.capped
+        if mask is not None:
+            mask = mask.expand(*mask.shape[:-2], queries, keys)[..., region.queries, region.keys]
+            scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
+        self.scores = scores.where(seen, -math.inf)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        return self._factor(left) @ self._factor(right)
+
+    def dropped(self, tile: Tensor) -> Tensor:
+        return tile if self.kept is None else tile.where(self.kept, 0) * self._options.boost
+
+    def _factor(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self._dtype)
+        if self._options.tf32 and self._dtype == torch.float32:  # cuBLAS does so only for some shapes
+            return ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+        return tensor.to(torch.promote_types(self._dtype, torch.float32))
+
+
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    seed: Tensor | None,
+    options: Options,
+    region: Region = WHOLE,
+) -> tuple[Tensor, Tensor]:
+    tile = _Tile(query, key, value, mask, lengths, seed, options, region._replace(keys=ALL))
+    lowest = torch.finfo(tile.scores.dtype).min
+    top = torch.nn.functional.pad(tile.scores.detach(), (0, 1), value=lowest).amax(-1, keepdim=True)
+    weights = (tile.scores - top).exp()
+    total = weights.sum(-1, keepdim=True)
+    divisor = total.masked_fill(total == 0, 1)
+    out = tile.product(tile.dropped(weights), tile.v) / divisor
+    return out.to(query.dtype), (top + divisor.log()).masked_fill(total == 0, -math.inf).squeeze(-1)
+
+
+def backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    seed: Tensor | None,
+    options: Options,
+    dout: Tensor,
+    dlse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    lse_rest: Tensor | None,
+    wants_dmask: bool,
+    region: Region = WHOLE,
+) -> tuple[Tensor, ...]:
+    delta = (dout.to(lse.dtype) * out).sum(-1) - (0 if dlse is None else dlse)
+    top = lse.masked_fill(lse == -math.inf, math.inf)
+
+    def gradients(part: Region) -> tuple[_Tile, Tensor, Tensor, Tensor]:
+        """The weights, and the gradients of the masked scores and of the products."""
+        tile, rows = _Tile(query, key, value, mask, lengths, seed, options, part), (..., part.queries, None)
+        p = (tile.scores - top[rows] - (0 if lse_rest is None else lse_rest[rows])).exp()
+        ds = p * (tile.dropped(tile.product(dout[..., part.queries, :], tile.v.mT)) - delta[rows])
+        return tile, p, ds, ds if options.softcap is None else ds * (1 - (tile.capped / options.softcap) ** 2)
+
+    tile, _, _, dproducts = gradients(region._replace(keys=ALL))
+    dq = tile.product(dproducts, tile.k) * tile.scale
+    tile, p, ds, dproducts = gradients(region._replace(queries=ALL))
+    per_head = tile.product(dproducts.mT, tile.q) * tile.scale, tile.product(tile.dropped(p).mT, dout)
+    dk, dv = (gradient.unflatten(-3, (key.shape[-3], tile.group)).sum(-3) for gradient in per_head)
+    dmask = [ds.sum_to_size(*mask.shape[:-1], ds.shape[-1]).to(mask.dtype)] if wants_dmask and mask is not None else []
+    return dq.to(query.dtype), dk.to(query.dtype), dv.to(query.dtype), *dmask
+
+
+def _seen(i: Tensor, j: Tensor, queries: int, length: Tensor | int, options: Options) -> Tensor:
+    diagonal = i + (length - queries if options.bottom_right else 0)
+    seen = (j < length) & (i >= 0)
+    if options.left is not None:
+        seen = seen & (diagonal - j <= options.left)
+    if options.right is not None:
+        seen = seen & (j - diagonal <= options.right)
+    return seen
+
+
+def _kept(i: Tensor, j: Tensor, heads: torch.Size, first_head: int, seed: Tensor, options: Options) -> Tensor:
+    """kgen.primitives.attention.dropout, in the low 32 bits of int64."""
+    word, first, second = 0xFFFFFFFF, dropout.FIRST.value, dropout.SECOND.value
+
+    def mix(x: Tensor) -> Tensor:
+        x = x & word
+        x = (x ^ (x >> 16)) * first & word
+        x = (x ^ (x >> 15)) * second & word
+        return x ^ (x >> 16)
+
+    head = torch.arange(first_head, first_head + heads.numel(), device=seed.device).view(*heads, 1, 1)
+    x = (mix(mix(head ^ seed) + i) ^ mix(j + (seed >> 32))) * first & word
+    return ((x ^ (x >> 15)) * second & word) >> (32 - dropout.DRAW_BITS.value) >= dropout_threshold(options)

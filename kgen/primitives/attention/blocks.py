@@ -1,0 +1,82 @@
+"""The blocks of queries or keys that a Hopper program takes in turn. TMA coordinates are [batch, head, row, column]."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from kgen.primitives.attention import heads, hopper, rota
+from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
+from kgen.primitives.attention.hopper import TEAM_ROWS
+
+
+class Block(NamedTuple):
+    group: Any
+    member: Any
+    """Which head of the group a block of queries is in."""
+    start: Any
+    band: Any
+    first: Any
+    tiles: Any
+    """The block meets so many tiles of the other side, from row `first`."""
+
+
+@gluon.jit
+def query_turns(sizes, TEAMS: gl.constexpr):
+    return rota.turns((sizes.groups >> 1) * sizes.GROUP, gl.cdiv(sizes.queries >> 1, TEAMS * TEAM_ROWS))
+
+
+@gluon.jit
+def query_block(turn, section, sizes, rules, TEAMS: gl.constexpr, KEYS: gl.constexpr):
+    """Its tiles start at the very first key seen, so none before that is read. There is always one, if only masked."""
+    count = gl.cdiv(sizes.queries >> 1, TEAMS * TEAM_ROWS)
+    head, rank = rota.dealt(turn, (sizes.groups >> 1) * sizes.GROUP, count, section)
+    group, start = heads.group_of(head // sizes.GROUP, sizes), (count - 1 - rank) * (TEAMS * TEAM_ROWS)
+    band = band_of(group, sizes, rules)
+    first, end = keys_seen(band, start, gl.minimum(start + TEAMS * TEAM_ROWS, sizes.queries >> 1), rules)
+    return Block(group, head % sizes.GROUP, start, band, first, gl.maximum(gl.cdiv(end - first, KEYS), 1))
+
+
+@gluon.jit
+def key_turns(sizes, TEAMS: gl.constexpr):
+    return rota.turns(sizes.groups >> 1, gl.cdiv(sizes.keys >> 1, TEAMS * TEAM_ROWS))
+
+
+@gluon.jit
+def key_block(turn, section, sizes, rules, TEAMS: gl.constexpr, ROWS: gl.constexpr):
+    number, rank = rota.dealt(turn, sizes.groups >> 1, gl.cdiv(sizes.keys >> 1, TEAMS * TEAM_ROWS), section)
+    group, start = heads.group_of(number, sizes), rank * (TEAMS * TEAM_ROWS)
+    band = band_of(group, sizes, rules)
+    first, end = queries_seeing(band, start, start + TEAMS * TEAM_ROWS, sizes, rules)
+    return Block(group, 0, start, band, first // ROWS * ROWS, gl.cdiv(end, ROWS) - first // ROWS)
+
+
+@gluon.jit
+def of_queries(group, member, query, sizes):
+    return group.batch[0], group.kv_head * sizes.GROUP + member, query, 0
+
+
+@gluon.jit
+def of_keys(group, key):
+    return group.batch[0], group.kv_head, key, 0
+
+
+@gluon.jit
+def team_queries(block, TEAM: gl.constexpr, sizes):
+    return of_queries(block.group, block.member, block.start + TEAM * TEAM_ROWS, sizes)
+
+
+@gluon.jit
+def team_rows(block, TEAM: gl.constexpr, row, sizes):
+    start = block.start + TEAM * TEAM_ROWS
+    return heads.rows_of(block.group, block.member, start + row, start, start + TEAM_ROWS, sizes)
+
+
+@gluon.jit
+def take_keys(ring, step, block, tile, rules):
+    """Tiles of K or V, with zeros past the batch entry's length."""
+    tiles = hopper.take(ring, step)
+    if rules.lengths is not None:
+        for i in gl.static_range(len(tiles)):
+            hopper.zero_rows_from(tiles[i], block.band.length - block.first - tile * tiles[i].shape[0])
+    return tiles

@@ -1,0 +1,35 @@
+"""Matrix products that accumulate in float32, and the rounding of their operands."""
+
+import triton
+import triton.language as tl
+
+INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def narrowed(x, DTYPE: tl.constexpr):
+    if INTERPRETING and tl.bfloat16 == DTYPE:  # the interpreter would truncate
+        x = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    return x.to(DTYPE)
+
+
+@triton.jit
+def dot(a, b, accumulator, TF32: tl.constexpr):
+    """`a` is rounded to the dtype of `b`."""
+    if a.dtype != b.dtype:
+        a = narrowed(a, b.dtype)
+    if INTERPRETING:  # whose bfloat16 product is wrong
+        product = tl.dot(a.to(tl.float32), b.to(tl.float32), accumulator)
+    elif b.dtype != tl.float32:
+        product = tl.dot(a, b, accumulator)
+    elif TF32:
+        product = tl.dot(_nearest_tf32(a), _nearest_tf32(b), accumulator, input_precision="tf32")
+    else:  # three TF32 products carry float32's precision
+        product = tl.dot(a, b, accumulator, input_precision="tf32x3")
+    return product
+
+
+@triton.jit
+def _nearest_tf32(x):
+    # The tensor cores would truncate, which shrinks every product.
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)

@@ -1,0 +1,75 @@
+"""From the products q . k to scores: scale, softcap, mask and band, in that order."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from kgen.primitives.attention.band import crosses_edge, is_seen
+from kgen.primitives.attention.heads import pointers
+from kgen.primitives.attention.matmul import INTERPRETING
+from kgen.primitives.online import LOG2_E
+
+
+class Rules(NamedTuple):
+    """The options of a call. What is None is compiled out."""
+
+    scale: Any
+    softcap: Any
+    mask: Any
+    """An Operand. If one row of it serves a whole group, it has no `row_stride`."""
+    left: Any
+    right: Any
+    lengths: Any
+    dropout: Any
+    BOTTOM_RIGHT: Any
+    UNSCALED: Any
+    """Scores stay bare products, and the scale joins the multiplication that exp needs anyway."""
+    EXACT: Any
+    """For float32, where the hardware's tanh is too coarse."""
+    TF32: Any
+
+
+@triton.jit
+def capped(products, rules):
+    if rules.softcap is not None:
+        products = rules.softcap * _tanh(products * (rules.scale / rules.softcap), rules.EXACT)
+    elif not rules.UNSCALED:
+        products = products * rules.scale
+    return products
+
+
+@triton.jit
+def through_cap(gradient, capped_scores, rules):
+    """Takes a gradient back through the softcap."""
+    if rules.softcap is not None:
+        tanh = capped_scores * (1 / rules.softcap)
+        gradient = gradient * (1 - tanh * tanh)
+    return gradient
+
+
+@triton.jit
+def masked(scores, rows, key, first_key, band, sizes, rules):
+    """`key` counts up from `first_key`, along the axis that the rows do not take."""
+    if rules.mask is not None:
+        if rules.mask.row_stride is None:
+            head, live = rows.group.kv_head, key < sizes.keys >> 1
+        else:
+            head, live = rows.head, rows.live & (key < sizes.keys >> 1)
+        mask = tl.load(pointers(rules.mask, rows.group, head, rows.query, key), live, 0)
+        scores = scores + mask.to(tl.float32) if mask.dtype.is_floating() else tl.where(mask, scores, -float("inf"))
+    if crosses_edge(band, rows, first_key, first_key + key.numel, rules):
+        scores = tl.where(is_seen(band, rows.query, key, rules), scores, -float("inf"))
+    return scores
+
+
+@triton.jit
+def _tanh(x, EXACT: tl.constexpr):
+    if EXACT or INTERPRETING:
+        # Near 0 the closed form cancels, and the series does not.
+        square = x * x
+        series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+        tanh = tl.where(tl.abs(x) < 0.25, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+    else:
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    return tanh
