@@ -112,5 +112,8 @@ def check(q, k, v, attn_mask=None, *, through_lse=False, **options):
     assert [result.dtype for result in actual] == [q.dtype, torch.float32, *(tensor.dtype for tensor in tensors)]
     for name, result, wanted in zip(["out", "lse", "dq", "dk", "dv", "dmask"], actual, exact, strict=False):
         # A gradient is a difference, of which one term comes from the rounded output.
-        assert_close(result, wanted, name, 2 * rounding_step(q.dtype) if name.startswith("d") else None)
+        eps = 2 * rounding_step(q.dtype) if name.startswith("d") else None
+        if name == "lse" and options.get("softcap") and q.dtype != torch.float32:
+            eps = 2**-16  # the hardware's tanh
+        assert_close(result, wanted, name, eps)
     return actual

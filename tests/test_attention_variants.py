@@ -77,10 +77,10 @@ def test_bands(looping, options, more_queries):
     [(2, 5, "top_left", [1, 2]), (2, 5, "bottom_right", [4, 5]), (5, 2, "bottom_right", [0, 0, 0, 1, 2])],
 )
 def test_causal_alignment(variant, queries, keys, align, counts):
-    q, k, _ = qkv(queries, keys)
-    v = torch.eye(keys, 16, dtype=q.dtype, device=DEVICE)[None, None]
-    out, lse, dq, *_ = check(q, k, v, is_causal=True, causal_align=align)
-    assert (out[0, 0] > 0).sum(-1).tolist() == counts
+    q, k, v = qkv(queries, keys, heads=4)
+    _, lse, dq, *_ = check(q, k, v, is_causal=True, causal_align=align)
+    one_hot = torch.eye(keys, 16, dtype=q.dtype, device=DEVICE).expand_as(v)
+    assert (kgen.attention(q, k, one_hot, is_causal=True, causal_align=align)[0, 0] > 0).sum(-1).tolist() == counts
     empty = [row for row, count in enumerate(counts) if not count]
     assert not dq[0, 0, empty].any() and (lse[0, 0, empty] == -math.inf).all()
 

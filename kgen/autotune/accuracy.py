@@ -10,7 +10,7 @@ ROUNDING_STEPS = {torch.float32: 32, torch.float64: 256}
 
 
 class Expectation:
-    """Allows twice the error of torch's own result, plus rounding, relative to the size of the output."""
+    """Allows twice the error of torch's own result, plus rounding in its dtype, relative to the size of the output."""
 
     def __init__(self, reference: Callable[..., Any], args: Sequence[Any]) -> None:
         natives = as_tuple(reference(*args))
@@ -19,10 +19,11 @@ class Expectation:
             exact.where(native.isfinite(), native)
             for native, exact in zip(natives, as_tuple(reference(*map(_widened, args))), strict=True)
         ]
+        self._dtypes = [native.dtype for native in natives]
         self._torch_errors = [_errors(native, exact) for native, exact in zip(natives, self._exact, strict=True)]
 
     def fault(self, outputs: Sequence[torch.Tensor], slack: float = 1) -> str | None:
-        for output, exact, torch_errors in zip(outputs, self._exact, self._torch_errors, strict=True):
+        for output, exact, torch_errors, dtype in zip(outputs, self._exact, self._torch_errors, self._dtypes, strict=True):
             if output.shape != exact.shape:
                 return f"its shape is {list(output.shape)}, and the reference's {list(exact.shape)}"
             if not output.is_floating_point():
@@ -32,9 +33,9 @@ class Expectation:
             special = ~exact.isfinite()
             if not output.double().isclose(exact, rtol=0, atol=0, equal_nan=True)[special].all():
                 return "it differs where the reference is infinite or NaN"
-            limits = torch.finfo(output.dtype)
+            limits = torch.finfo(dtype)
             step = exact.masked_fill(special, 0).abs().clamp(min=limits.tiny) * limits.eps
-            allowed = slack * (2 * torch_errors + ROUNDING_STEPS.get(output.dtype, 1) * _norms(step))
+            allowed = slack * (2 * torch_errors + ROUNDING_STEPS.get(dtype, 1) * _norms(step))
             errors = _errors(output, exact)
             if not (errors <= allowed).all():
                 return f"its error is {(errors / allowed).max():.3g} times what is allowed"

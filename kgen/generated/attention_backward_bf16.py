@@ -12,7 +12,7 @@ from kgen.primitives.attention import heads, weights
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.matmul import dot, narrowed
-from kgen.primitives.attention.scores import capped, masked, through_cap
+from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
 from kgen.primitives.online import LOG2_E
 from kgen.primitives.tiles import offset, unravel
 
@@ -41,8 +41,8 @@ def attention_terms_bf16(dout, dlse, out, lse, lse_rest, terms, sizes, rules, RO
 def _gradients(products, dp, terms, rows, key, first_key, band, sizes, rules):
     """The weights, and the gradients of the masked scores and of the products."""
     top, delta, rest = terms
-    scores = capped(products, rules)
-    p = weights.rebuilt(masked(scores, rows, key, first_key, band, sizes, rules), top, rest, rules)
+    scores, mask = capped(products, rules), load_mask(rows, key, sizes, rules)
+    p = weights.rebuilt(masked(scores, mask, rows, key, first_key, band, rules), top, rest, rules)
     ds = weights.score_gradient(p, dp, delta, rows, key, rules)
     return p, ds, through_cap(ds, scores, rules)
 

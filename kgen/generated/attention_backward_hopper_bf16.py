@@ -12,7 +12,7 @@ from kgen.primitives.attention import blocks, heads, hopper, weights
 from kgen.primitives.attention.band import keys_seen
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.hopper import TEAM_ROWS, fill, release, take
-from kgen.primitives.attention.scores import capped, masked, through_cap
+from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
 
 
 @gluon.jit
@@ -31,7 +31,7 @@ def _load_for_dq(q, k, v, dout, rings, section, sizes, rules, TEAMS: gl.constexp
 @gluon.jit
 def _sum_dq(
     dq, rooms, terms, rings, section, sizes, rules,
-    TEAMS: gl.constexpr, KEYS: gl.constexpr, HOLD: gl.constexpr, TEAM: gl.constexpr,
+    TEAMS: gl.constexpr, KEYS: gl.constexpr, OVERLAP: gl.constexpr, TEAM: gl.constexpr,
 ):
     own_ring, key_ring = rings
     step = 0
@@ -39,20 +39,23 @@ def _sum_dq(
         block, own = blocks.query_block(turn, section, sizes, rules, TEAMS, KEYS), turn * TEAMS + TEAM
         rows = blocks.team_rows(block, TEAM, hopper.down(KEYS)[:, None], sizes)
         top, delta, rest = weights.load_terms(terms, rows, sizes)
-        q, dout = hopper.take_factors(own_ring, own, KEYS, HOLD)
+        q, dout = take(own_ring, own)
         dq_tile = hopper.zeros(q.shape[1])
         for tile in range(block.tiles):
             start = block.first + tile * KEYS
             key = start + hopper.across(KEYS)[None, :]
             k_tile, v_tile = blocks.take_keys(key_ring, step + tile, block, tile, rules)
             scoring, dp = hopper.start_outer(q, k_tile), hopper.start_outer(dout, v_tile)
+            mask = load_mask(rows, key, sizes, rules)
             scores = capped(warpgroup_mma_wait(1, deps=[scoring]), rules)
-            p = weights.rebuilt(masked(scores, rows, key, start, block.band, sizes, rules), top, rest, rules)
+            p = weights.rebuilt(masked(scores, mask, rows, key, start, block.band, rules), top, rest, rules)
+            if OVERLAP:
+                take(key_ring, step + tile)
             ds = weights.score_gradient(p, warpgroup_mma_wait(0, deps=[dp]), delta, rows, key, rules)
             ds = hopper.as_factor(through_cap(ds, scores, rules), k_tile)
             dq_tile, ds = warpgroup_mma_wait(0, deps=[warpgroup_mma(ds, k_tile, dq_tile, is_async=True), ds])
             release(key_ring, step + tile)
-        hopper.release_factors(own_ring, own, HOLD)
+        release(own_ring, own)
         hopper.send(dq_tile * rules.scale, rooms.index(TEAM), dq, blocks.team_queries(block, TEAM, sizes))
         step += block.tiles
     tma.store_wait(0)
@@ -64,13 +67,13 @@ _start_dq = hopper.crew(_load_for_dq, _sum_dq)
 @gluon.jit(do_not_specialize=["section"])
 def attention_dq_hopper_bf16(
     q, k, v, dout, terms, dq, section, sizes, rules,
-    TEAMS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr, HOLD: gl.constexpr,
+    TEAMS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr, OVERLAP: gl.constexpr,
 ):
     """A block is 64 queries for each team."""
     rings = hopper.ring_for([q, dout], TEAMS * AHEAD, 1), hopper.ring_for([k, v], STAGES, TEAMS)
     _start_dq(
         (q, k, v, dout, rings, section, sizes, rules, TEAMS, KEYS),
-        (dq, hopper.room_for(dq, TEAMS), terms, rings, section, sizes, rules, TEAMS, KEYS, HOLD),
+        (dq, hopper.room_for(dq, TEAMS), terms, rings, section, sizes, rules, TEAMS, KEYS, OVERLAP),
         TEAMS,
     )
 
@@ -104,7 +107,7 @@ def _term(tile, TERM: gl.constexpr):
 @gluon.jit
 def _sum_dkv(
     dk, dv, dk_rooms, dv_rooms, rings, section, sizes, rules,
-    TEAMS: gl.constexpr, ROWS: gl.constexpr, HOLD: gl.constexpr, TEAM: gl.constexpr,
+    TEAMS: gl.constexpr, ROWS: gl.constexpr, TEAM: gl.constexpr,
 ):
     own_ring, query_ring = rings
     step = 0
@@ -112,16 +115,17 @@ def _sum_dkv(
         block, own = blocks.key_block(turn, section, sizes, rules, TEAMS, ROWS), turn * TEAMS + TEAM
         first_key = block.start + TEAM * TEAM_ROWS
         key = first_key + hopper.down(ROWS)[:, None]
-        k, v = hopper.take_factors(own_ring, own, ROWS, HOLD)
+        k, v = take(own_ring, own)
         dk_tile, dv_tile = hopper.zeros(k.shape[1]), hopper.zeros(v.shape[1])
         for visit in range(block.tiles * sizes.GROUP):
             member, start = _visited(block, visit, sizes, ROWS)
             rows = heads.rows_of(block.group, member, start + hopper.across(ROWS)[None, :], start, start + ROWS, sizes)
             q_tile, dout_tile, terms = take(query_ring, step + visit)
             scoring, dp = hopper.start_outer(k, q_tile), hopper.start_outer(v, dout_tile)
+            mask = load_mask(rows, key, sizes, rules)
             top, rest = _term(terms, weights.TOP), None if rules.mask is None else _term(terms, weights.REST)
             scores = capped(warpgroup_mma_wait(1, deps=[scoring]), rules)
-            p = weights.rebuilt(masked(scores, rows, key, first_key, block.band, sizes, rules), top, rest, rules)
+            p = weights.rebuilt(masked(scores, mask, rows, key, first_key, block.band, rules), top, rest, rules)
             kept = hopper.as_factor(dropped(p, rows, key, rules), dout_tile)
             summing_dv = warpgroup_mma(kept, dout_tile, dv_tile, is_async=True)
             delta = _term(terms, weights.DELTA)
@@ -130,7 +134,7 @@ def _sum_dkv(
             summing_dk = warpgroup_mma(ds, q_tile, dk_tile, is_async=True)
             dv_tile, dk_tile, kept, ds = warpgroup_mma_wait(0, deps=[summing_dv, summing_dk, kept, ds])
             release(query_ring, step + visit)
-        hopper.release_factors(own_ring, own, HOLD)
+        release(own_ring, own)
         # A key that no query sees may hold NaN, and then so does its row here.
         first_seen, end_seen = keys_seen(block.band, 0, sizes.queries >> 1, rules)
         dk_key = first_key + hopper.down(dk_tile.shape[1])[:, None]
@@ -147,13 +151,13 @@ _start_dkv = hopper.crew(_load_for_dkv, _sum_dkv)
 @gluon.jit(do_not_specialize=["section"])
 def attention_dkv_hopper_bf16(
     q, k, v, dout, terms, dk, dv, section, sizes, rules,
-    TEAMS: gl.constexpr, ROWS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr, HOLD: gl.constexpr,
+    TEAMS: gl.constexpr, ROWS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr,
 ):
     """A block is 64 keys for each team. Tiles are transposed, so that p and ds are left factors."""
     rings = hopper.ring_for([k, v], TEAMS * AHEAD, 1), hopper.ring_for([q, dout, terms], STAGES, TEAMS)
     dk_rooms, dv_rooms = hopper.room_for(dk, TEAMS), hopper.room_for(dv, TEAMS)
     _start_dkv(
         (q, k, v, dout, terms, rings, section, sizes, rules, TEAMS, ROWS),
-        (dk, dv, dk_rooms, dv_rooms, rings, section, sizes, rules, TEAMS, ROWS, HOLD),
+        (dk, dv, dk_rooms, dv_rooms, rings, section, sizes, rules, TEAMS, ROWS),
         TEAMS,
     )

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 from kgen.primitives.attention import blocks, hopper, weights
 from kgen.primitives.attention.dropout import dropped
 from kgen.primitives.attention.hopper import fill, release, take
-from kgen.primitives.attention.scores import capped, masked
+from kgen.primitives.attention.scores import capped, load_mask, masked
 
 
 @gluon.jit
@@ -29,10 +29,14 @@ def _load(q, k, v, rings, section, sizes, rules, TEAMS: gl.constexpr, KEYS: gl.c
 
 
 @gluon.jit
-def _fold(products, top, total, rows, block, tile, sizes, rules):
-    start = block.first + tile * products.shape[1]
-    key = start + hopper.across(products.shape[1])[None, :]
-    scores = masked(capped(products, rules), rows, key, start, block.band, sizes, rules)
+def _score(scoring, PENDING: gl.constexpr, k_ring, step, top, total, rows, block, tile, sizes, rules, KEYS: gl.constexpr):
+    """Makes weights of the products under way, after which PENDING others were started."""
+    start = block.first + tile * KEYS
+    key = start + hopper.across(KEYS)[None, :]
+    mask = load_mask(rows, key, sizes, rules)
+    products = warpgroup_mma_wait(PENDING, deps=[scoring])
+    release(k_ring, step + tile)
+    scores = masked(capped(products, rules), mask, rows, key, start, block.band, rules)
     p, rescale, top, total = weights.fold(scores, top, total, rules)
     return dropped(p, rows, key, rules), rescale, top, total
 
@@ -40,41 +44,47 @@ def _fold(products, top, total, rows, block, tile, sizes, rules):
 @gluon.jit
 def _attend(
     out, rooms, lse, lse_rest, rings, section, sizes, rules,
-    TEAMS: gl.constexpr, KEYS: gl.constexpr, HOLD: gl.constexpr, OVERLAP: gl.constexpr, TEAM: gl.constexpr,
+    TEAMS: gl.constexpr, KEYS: gl.constexpr, OVERLAP: gl.constexpr, TEAM: gl.constexpr,
 ):
     q_ring, k_ring, v_ring = rings
     row, step = hopper.down(KEYS), 0
     for turn in range(blocks.query_turns(sizes, TEAMS)):
-        block = blocks.query_block(turn, section, sizes, rules, TEAMS, KEYS)
-        rows, last = blocks.team_rows(block, TEAM, row[:, None], sizes), block.tiles - 1
-        top = gl.full_like(row, weights.LOWEST, dtype=gl.float32)
-        q = hopper.take_factors(q_ring, turn * TEAMS + TEAM, KEYS, HOLD)[0]
-        products = warpgroup_mma_wait(0, deps=[hopper.start_outer(q, take(k_ring, step)[0])])
-        release(k_ring, step)
-        first_p, _, top, total = _fold(products, top, gl.zeros_like(top), rows, block, 0, sizes, rules)
-        p, weighted = hopper.as_factor(first_p, rooms), hopper.zeros(rooms.shape[4])
+        block, own = blocks.query_block(turn, section, sizes, rules, TEAMS, KEYS), turn * TEAMS + TEAM
+        rows = blocks.team_rows(block, TEAM, row[:, None], sizes)
+        if OVERLAP >= 2:
+            first, last = blocks.team_tiles(block, rows, rules, KEYS)
+            hopper.pass_over([k_ring, v_ring], step, step + first)
+        else:
+            first, last = 0, block.tiles - 1
+        q, top = take(q_ring, own)[0], gl.full_like(row, weights.LOWEST, dtype=gl.float32)
+        scoring = hopper.start_outer(q, take(k_ring, step + first)[0])
+        p, rescale, top, total = _score(scoring, 0, k_ring, step, top, gl.zeros_like(top), rows, block, first, sizes, rules, KEYS)
+        pairs, weighted = hopper.paired(p, out.dtype), hopper.zeros(rooms.shape[4])
 
         # The tensor cores work on one tile's p @ V while the next tile's scores become weights.
-        for tile in range(last):
+        for tile in range(first, last):
             k_tile, v_tile = take(k_ring, step + tile + 1)[0], take(v_ring, step + tile)[0]
+            left = hopper.unpaired(pairs, v_tile)
             scoring = hopper.start_outer(q, k_tile)
-            weighing = warpgroup_mma(p, v_tile, weighted, is_async=True)
-            products = warpgroup_mma_wait(1, deps=[scoring])
-            release(k_ring, step + tile + 1)
-            next_p, rescale, top, total = _fold(products, top, total, rows, block, tile + 1, sizes, rules)
-            if OVERLAP:
+            weighing = warpgroup_mma(left, v_tile, weighted, is_async=True)
+            p, rescale, top, total = _score(scoring, 1, k_ring, step, top, total, rows, block, tile + 1, sizes, rules, KEYS)
+            if OVERLAP % 2:
                 take(v_ring, step + tile)  # passes at once, but ptxas cannot hoist the wait below across it
-            weighted, p = warpgroup_mma_wait(0, deps=[weighing, p])
+            weighted, left = warpgroup_mma_wait(0, deps=[weighing, left])
             release(v_ring, step + tile)
-            p, weighted = hopper.as_factor(next_p, v_tile), hopper.scaled_rows(weighted, rescale)
+            pairs, weighted = hopper.paired(p, out.dtype), hopper.scaled_rows(weighted, rescale)
 
-        hopper.release_factors(q_ring, turn * TEAMS + TEAM, HOLD)
         v_tile = blocks.take_keys(v_ring, step + last, block, last, rules)[0]
-        weighing = warpgroup_mma(p, v_tile, weighted, is_async=True)
-        factor = weights.finish(lse, lse_rest, blocks.team_rows(block, TEAM, row, sizes), top, total, sizes, rules)
-        weighted, p = warpgroup_mma_wait(0, deps=[weighing, p])
+        left = hopper.unpaired(pairs, v_tile)
+        weighing = warpgroup_mma(left, v_tile, weighted, is_async=True)
+        release(q_ring, own)
+        weighted, left = warpgroup_mma_wait(0, deps=[weighing, left])
         release(v_ring, step + last)
-        hopper.send(hopper.scaled_rows(weighted, factor), rooms.index(TEAM), out, blocks.team_queries(block, TEAM, sizes))
+        weighted = hopper.scaled_rows(weighted, weights.normaliser(total, rules))
+        hopper.send(weighted, rooms.index(TEAM), out, blocks.team_queries(block, TEAM, sizes))
+        weights.store_lse(lse, lse_rest, blocks.team_rows(block, TEAM, row, sizes), top, total, sizes, rules)
+        if OVERLAP >= 2:
+            hopper.pass_over([k_ring, v_ring], step + last + 1, step + block.tiles)
         step += block.tiles
     tma.store_wait(0)
 
@@ -85,11 +95,11 @@ _start = hopper.crew(_load, _attend)
 @gluon.jit(do_not_specialize=["section"])
 def attention_hopper_bf16(
     q, k, v, out, lse, lse_rest, section, sizes, rules,
-    TEAMS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr, HOLD: gl.constexpr, OVERLAP: gl.constexpr,
+    TEAMS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr, OVERLAP: gl.constexpr,
 ):
     rings = hopper.ring_for([q], TEAMS * AHEAD, 1), hopper.ring_for([k], STAGES, TEAMS), hopper.ring_for([v], STAGES, TEAMS)
     _start(
         (q, k, v, rings, section, sizes, rules, TEAMS, KEYS),
-        (out, hopper.room_for(out, TEAMS), lse, lse_rest, rings, section, sizes, rules, TEAMS, KEYS, HOLD, OVERLAP),
+        (out, hopper.room_for(out, TEAMS), lse, lse_rest, rings, section, sizes, rules, TEAMS, KEYS, OVERLAP),
         TEAMS,
     )

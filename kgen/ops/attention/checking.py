@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kgen.autotune.buffer import memory_of
 from kgen.autotune.operator import Part
+from kgen.ops.attention import references
 from kgen.ops.attention.options import Options
 from kgen.ops.attention.references import Region
 
@@ -26,6 +27,13 @@ def make_typical(
         lse.div_(8).add_(math.log(key.shape[-2] + 1))
         if lse_rest is not None:
             lse_rest.div_(8)
+
+
+def forward_reference(query: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    """For half types a softcap uses the hardware's tanh, which has 16 good bits. Then lse is not held to float32."""
+    out, lse = references.forward(query, *args)
+    options: Options = args[5]
+    return out, lse.half() if options.softcap is not None and query.element_size() == 2 else lse
 
 
 def forward_corners(args: Sequence[Any], outputs: Sequence[Tensor]) -> Iterator[Part]:

@@ -67,7 +67,7 @@ def split(space: Space) -> list[Config]:
     keys = min(64, (1 << 14) // space.row_bytes, space.keys)
     shapes = [(keys, 4, 3, 2), (keys, 4, 2, 4)]
     return [
-        Config({"ROWS": min(space.rows, 64), "KEYS": keys, "waves": waves}, num_warps=warps, num_stages=stages)
+        Config({"ROWS": min(space.rows, 64), "KEYS": keys, "waves": waves, "EARLY": False}, num_warps=warps, num_stages=stages)
         for keys, warps, stages, waves in shapes
     ]
 
@@ -86,20 +86,20 @@ def dkv(space: Space) -> list[Config]:
 
 def hopper(space: Space) -> list[Config]:
     if space.width <= 64:
-        shapes = [(3, 128, 3, 2, False), (2, 128, 3, 2, False)]
+        shapes = [(4, 64, 6, 2), (3, 128, 3, 2), (2, 128, 3, 2)]
     elif space.width == 128:
-        shapes = [(2, 128, 2, 1, True), (2, 128, 2, 1, False)]
+        shapes = [(2, 128, 2, 2)]
     else:
-        shapes = [(2, 32, 3, 1, False)]
-    return [Config(c.kwargs | {"OVERLAP": True}) for c in _hopper("KEYS", shapes)]
+        shapes = [(2, 32, 3, 1)]
+    return [Config(c.kwargs | {"OVERLAP": 3}) for c in _hopper("KEYS", shapes)]
 
 
 def dq_hopper(space: Space) -> list[Config]:
-    return _hopper("KEYS", [(2, 128, 3, 2, True)] if space.width <= 64 else [(2, 64, 3, 1, True)])
+    return [Config(c.kwargs | {"OVERLAP": 1}) for c in _hopper("KEYS", [(2, 128, 3, 2)] if space.width <= 64 else [(2, 128, 2, 1)])]
 
 
 def dkv_hopper(space: Space) -> list[Config]:
-    return _hopper("ROWS", [(2, 64, 3, 2, True)] if space.width <= 64 else [(2, 64, 3, 1, False)])
+    return _hopper("ROWS", [(2, 64, 3, 2)] if space.width <= 64 else [(2, 64, 2, 1)])
 
 
 def _plain(space: Space, shapes: Iterable[tuple[int, int, int, int]]) -> list[Config]:
@@ -110,5 +110,5 @@ def _plain(space: Space, shapes: Iterable[tuple[int, int, int, int]]) -> list[Co
     return list(dict.fromkeys(configs))
 
 
-def _hopper(tile: str, shapes: Iterable[tuple[int, int, int, int, bool]]) -> list[Config]:
-    return [Config(dict(zip(("TEAMS", tile, "STAGES", "AHEAD", "HOLD"), shape, strict=True))) for shape in shapes]
+def _hopper(tile: str, shapes: Iterable[tuple[int, int, int, int]]) -> list[Config]:
+    return [Config(dict(zip(("TEAMS", tile, "STAGES", "AHEAD"), shape, strict=True))) for shape in shapes]

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from kgen.autotune import compat
 from kgen.autotune.device import goes_to_torch
 from kgen.autotune.operator import refuse_tracing, task_for
+from kgen.ops.attention import references
 from kgen.ops.attention.gradients import Attention
 from kgen.ops.attention.operators import ATTENTION
 from kgen.ops.attention.options import flag, gather_options
@@ -67,7 +68,7 @@ def _attention(*given: Any) -> Any:
     if not query.is_cuda and goes_to_torch(query.device):
         task_for(ATTENTION, args)  # for the same errors as on a GPU
         with torch.autocast("cpu", enabled=False):
-            outputs = ATTENTION.reference(*args)
+            outputs = references.forward(*args)
     elif (wants_grad and torch.is_grad_enabled()) or compat.in_forward_mode_ad():
         outputs = Attention.apply(*args)
     else:

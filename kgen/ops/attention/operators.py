@@ -11,7 +11,7 @@ ATTENTION = Operator(
     "attention",
     describe=problems.forward,
     variants=[SPLIT, HOPPER, ONE_TILE, ONLINE] if GLUON_HAS_RUN else [SPLIT, ONE_TILE, ONLINE, HOPPER],
-    reference=references.forward,
+    reference=checking.forward_reference,
     workloads=workloads.FORWARD,
     arguments=workloads.forward_arguments,
     sample=checking.forward_corners,

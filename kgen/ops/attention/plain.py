@@ -75,10 +75,8 @@ def _split_kernels(space: Space) -> list[Any]:
 
 def _launch_split(problem: AttentionProblem, split: Any, merge: Any) -> None:
     chosen = split[lambda meta: (_row_blocks(meta) * meta["parts"],)](**problem.arguments("q", "k", "v"))
-    # From the bucket and not from `parts`, or a growing length would compile again.
-    most_parts = min(MOST_PARTS, problem.bucket("keys") // chosen["KEYS"])
     merge[(problem.groups * problem.group * problem.queries,)](
-        chosen["partials"], chosen["parts"], **problem.arguments("out", "lse", "lse_rest"), MOST_PARTS=most_parts
+        chosen["partials"], chosen["parts"], **problem.arguments("out", "lse", "lse_rest"), EARLY=chosen["EARLY"], launch_pdl=chosen["EARLY"], num_stages=1
     )
 
 

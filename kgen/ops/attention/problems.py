@@ -12,8 +12,9 @@ from kgen.autotune.buffer import strides_of
 from kgen.dtypes import short_name
 from kgen.ops.attention.layout import Strided, laid_out_as, merge_batch
 from kgen.ops.attention.options import Options
+from kgen.primitives.attention.band import Lengths
 from kgen.primitives.attention.dropout import DRAW_BITS, Dropout
-from kgen.primitives.attention.heads import Operand, Sizes
+from kgen.primitives.attention.heads import Sizes
 from kgen.primitives.attention.scores import Rules
 from kgen.primitives.tiles import tag
 
@@ -139,12 +140,13 @@ def _problem(
     rules = Rules(
         scale=scale,
         softcap=options.softcap,
-        mask=strided_mask and _mask_operand(strided_mask, group),
+        mask=strided_mask and strided_mask.operand(),
         left=None if options.left is None else tag(min(options.left, LONGEST)),
         right=None if options.right is None else tag(min(options.right, LONGEST)),
-        lengths=strided_lengths and Operand(lengths, tuple(map(tag, strided_lengths.strides[:-2])), None, None),
+        lengths=strided_lengths and Lengths(lengths, tuple(map(tag, strided_lengths.strides[:-3]))),
         dropout=seed and Dropout(seed, tag(dropout_threshold(options)), options.boost),
         BOTTOM_RIGHT=constexpr(options.bottom_right),
+        MASK_PER_KEY=constexpr(strided_mask is not None and _serves_a_group(strided_mask, group)),
         UNSCALED=constexpr(unscaled),
         EXACT=constexpr(query.dtype == torch.float32),
         TF32=constexpr(options.tf32),
@@ -172,10 +174,9 @@ def dropout_threshold(options: Options) -> int:
     return round(options.dropout_p * 2**DRAW_BITS.value)
 
 
-def _mask_operand(mask: Strided, group: int) -> Operand:
+def _serves_a_group(mask: Strided, group: int) -> bool:
     *_, head_stride, row_stride, _ = mask.strides
-    serves_a_group = row_stride == 0 and (head_stride == 0 or group == 1)
-    return mask.operand()._replace(row_stride=None) if serves_a_group else mask.operand()
+    return row_stride == 0 and (head_stride == 0 or group == 1)
 
 
 def _layout(shape: Sizes, rules: Rules, tensors: Mapping[str, Strided], mask: Strided | None) -> str:
@@ -198,6 +199,6 @@ def _layout(shape: Sizes, rules: Rules, tensors: Mapping[str, Strided], mask: St
     if rules.lengths is not None:
         words[f"lengths={short_name(rules.lengths.ptr.dtype)}"] = True
     if mask is not None:
-        extent = "keys" if rules.mask.row_stride is None else "scores"
+        extent = "keys" if rules.MASK_PER_KEY.value else "scores"
         words[f"mask={short_name(mask.buffer.dtype)},{extent},{mask.kind}"] = True
     return " ".join(word for word, applies in words.items() if applies)

@@ -8,6 +8,12 @@ import triton.language as tl
 from kgen.primitives.tiles import offset
 
 
+class Lengths(NamedTuple):
+    ptr: Any
+    strides: tuple[Any, ...]
+    """For `Sizes.batch`."""
+
+
 class Band(NamedTuple):
     length: Any
     shift: Any
@@ -18,7 +24,7 @@ class Band(NamedTuple):
 def band_of(group, sizes, rules):
     length = sizes.keys >> 1
     if rules.lengths is not None:
-        given = tl.load(rules.lengths.ptr + offset(group.batch + (group.kv_head,), rules.lengths.strides))
+        given = tl.load(rules.lengths.ptr + offset(group.batch, rules.lengths.strides))
         length = tl.minimum(tl.maximum(given, 0), length).to(tl.int32)
     return Band(length, length - (sizes.queries >> 1) if rules.BOTTOM_RIGHT else length * 0)
 

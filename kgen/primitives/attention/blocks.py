@@ -73,6 +73,14 @@ def team_rows(block, TEAM: gl.constexpr, row, sizes):
 
 
 @gluon.jit
+def team_tiles(block, rows, rules, KEYS: gl.constexpr):
+    """The first and the last of the block's tiles that these rows need."""
+    first, end = keys_seen(block.band, rows.first, rows.end, rules)
+    first_tile = gl.minimum((first - block.first) // KEYS, block.tiles - 1)
+    return first_tile, gl.maximum(gl.minimum(gl.cdiv(end - block.first, KEYS), block.tiles) - 1, first_tile)
+
+
+@gluon.jit
 def take_keys(ring, step, block, tile, rules):
     """Tiles of K or V, with zeros past the batch entry's length."""
     tiles = hopper.take(ring, step)

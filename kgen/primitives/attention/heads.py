@@ -89,16 +89,15 @@ def row_number(rows, sizes):
 @triton.jit
 def pointers(operand, group, head, row, column):
     start = operand.ptr + offset(group.batch + (head,), operand.strides)
-    if operand.row_stride is not None:
-        start = start + row.to(tl.int64) * (operand.row_stride >> 1)
-    return start + column.to(tl.int64) * (operand.column_stride >> 1)
+    return start + tl.cast(row, tl.int64) * (operand.row_stride >> 1) + column.to(tl.int64) * (operand.column_stride >> 1)
 
 
 @triton.jit
-def load(operand, group, head, row, live, SIZE: tl.constexpr):
+def load(operand, group, head, row, live, SIZE: tl.constexpr, STREAM: tl.constexpr = False):
     """Rows that are not live, and the padding of each row, are zero."""
     column = tl.arange(0, padded(SIZE))[None, :]
-    return tl.load(pointers(operand, group, head, row, column), live & (column < SIZE), 0.0)
+    EVICT: tl.constexpr = "evict_first" if STREAM else ""
+    return tl.load(pointers(operand, group, head, row, column), live & (column < SIZE), 0.0, eviction_policy=EVICT)
 
 
 @triton.jit
@@ -119,10 +118,10 @@ def store_rows(operand, rows, tile, SIZE: tl.constexpr):
 
 
 @triton.jit
-def load_keys(k, v, group, keys, first, end, sizes):
+def load_keys(k, v, group, keys, first, end, sizes, STREAM: tl.constexpr = False):
     """K and V at `keys`. Outside [first, end) they may hold NaN, which a weight of 0 would not cancel."""
     live = (keys[:, None] >= first) & (keys[:, None] < end)
     return (
-        load(k, group, group.kv_head, keys[:, None], live, sizes.HEAD),
-        load(v, group, group.kv_head, keys[:, None], live, sizes.VALUE_HEAD),
+        load(k, group, group.kv_head, keys[:, None], live, sizes.HEAD, STREAM),
+        load(v, group, group.kv_head, keys[:, None], live, sizes.VALUE_HEAD, STREAM),
     )

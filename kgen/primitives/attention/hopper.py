@@ -1,7 +1,10 @@
 """The machinery of a persistent Gluon kernel on Hopper.
 
-One program stays on each SM. In it, a *loader* warp asks the TMA unit for tiles, and two or three *teams* of four warps
+One program stays on each SM. In it, a *loader* warp asks the TMA unit for tiles, and two to four *teams* of four warps
 each multiply 64 rows. They meet only at rings of tiles in shared memory, so one team's exp overlaps another's products.
+
+A team's own tile stays in shared memory. In registers it would be 2% faster, but ptxas 12.8 can overwrite a wgmma
+operand that is held there through a loop.
 """
 
 from typing import Any, NamedTuple
@@ -32,12 +35,6 @@ def product_layout(columns):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
-@gluon.constexpr_function
-def factor_layout(columns):
-    """For the left factor, in registers, of a product with so many columns."""
-    return gl.DotOperandLayout(0, product_layout(columns), 2)
-
-
 @gluon.jit
 def down(COLUMNS: gl.constexpr):
     """The numbers of a product's rows."""
@@ -60,10 +57,16 @@ def crew(load: Any, work: Any) -> Any:
     def start(loads, args, TEAMS: gl.constexpr):
         if TEAMS == 2:
             gl.warp_specialize([(team, (args, 0)), (team, (args, 1)), (load, loads)], [4, 1], [240, 24])
-        else:
-            gl.static_assert(TEAMS == 3)
+        elif TEAMS == 3:
             gl.warp_specialize(
                 [(team, (args, 0)), (team, (args, 1)), (team, (args, 2)), (load, loads)], [4, 4, 1], [160, 160, 32]
+            )
+        else:
+            gl.static_assert(TEAMS == 4)
+            gl.warp_specialize(
+                [(team, (args, 0)), (team, (args, 1)), (team, (args, 2)), (team, (args, 3)), (load, loads)],
+                [4, 4, 4, 1],
+                [112, 112, 112, 32],
             )
 
     return start
@@ -117,21 +120,12 @@ def release(ring, step):
 
 
 @gluon.jit
-def take_factors(ring, step, COLUMNS: gl.constexpr, HOLD: gl.constexpr):
-    """A team's own tiles, the left factors of a whole loop of products. To HOLD them in registers frees their slot."""
-    tiles = take(ring, step)
-    if HOLD:
-        tiles = [tile.load(factor_layout(COLUMNS)) for tile in tiles]
-        hopper.fence_async_shared()
-        team_barrier()
-        release(ring, step)
-    return tiles
-
-
-@gluon.jit
-def release_factors(ring, step, HOLD: gl.constexpr):
-    if not HOLD:
-        release(ring, step)
+def pass_over(rings, first, end):
+    """For steps that only other teams need."""
+    for step in range(first, end):
+        for i in gl.static_range(len(rings)):
+            take(rings[i], step)
+            release(rings[i], step)
 
 
 @gluon.jit
@@ -142,7 +136,7 @@ def zero_rows_from(tile, first):
     """
     if first < tile.shape[0]:
         layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-        for start in gl.static_range(0, tile.shape[0], 16):
+        for start in gl.static_range(0, gl.constexpr(tile.shape[0]), 16):
             part, row = tile.slice(start, 16), start + gl.arange(0, 16, gl.SliceLayout(1, layout))
             part.store(gl.where(row[:, None] < first, part.load(layout), 0.0).to(tile.dtype))
         hopper.fence_async_shared()
@@ -163,7 +157,21 @@ def start_outer(left, right):
 @gluon.jit
 def as_factor(tile, right):
     """Rounds a tile, to be multiplied by one like `right`."""
-    return gl.convert_layout(tile.to(right.dtype), factor_layout(right.shape[len(right.shape) - 1]))
+    return gl.convert_layout(tile.to(right.dtype), gl.DotOperandLayout(0, product_layout(right.shape[1]), 2))
+
+
+@gluon.jit
+def paired(tile, DTYPE: gl.constexpr):
+    """Rounds a tile, two to an int32. LLVM would take half values apart at each turn of a loop, and pack them again."""
+    low, high = gl.split(tile.reshape([TEAM_ROWS, tile.shape[1] // 2, 2]))
+    PACK: gl.constexpr = "cvt.rn.f16x2.f32 $0, $1, $2;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $1, $2;"
+    return gl.inline_asm_elementwise(PACK, "=r,f,f", [high, low], gl.uint32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def unpaired(pairs, right):
+    halves = gl.join(pairs.to(gl.uint16), (pairs >> 16).to(gl.uint16)).reshape([TEAM_ROWS, 2 * pairs.shape[1]])
+    return as_factor(halves.to(right.dtype, bitcast=True), right)
 
 
 @gluon.jit

@@ -17,12 +17,13 @@ class Rules(NamedTuple):
     scale: Any
     softcap: Any
     mask: Any
-    """An Operand. If one row of it serves a whole group, it has no `row_stride`."""
     left: Any
     right: Any
     lengths: Any
     dropout: Any
     BOTTOM_RIGHT: Any
+    MASK_PER_KEY: Any
+    """One row of the mask serves all the queries of a group."""
     UNSCALED: Any
     """Scores stay bare products, and the scale joins the multiplication that exp needs anyway."""
     EXACT: Any
@@ -49,14 +50,22 @@ def through_cap(gradient, capped_scores, rules):
 
 
 @triton.jit
-def masked(scores, rows, key, first_key, band, sizes, rules):
+def load_mask(rows, key, sizes, rules):
+    """Apart from `masked`, so that it can be under way while the products are."""
+    if rules.mask is None:
+        mask = 0
+    elif rules.MASK_PER_KEY:
+        mask = tl.load(pointers(rules.mask, rows.group, rows.group.kv_head, rows.first, key), key < sizes.keys >> 1, 0)
+    else:
+        live = rows.live & (key < sizes.keys >> 1)
+        mask = tl.load(pointers(rules.mask, rows.group, rows.head, rows.query, key), live, 0)
+    return mask
+
+
+@triton.jit
+def masked(scores, mask, rows, key, first_key, band, rules):
     """`key` counts up from `first_key`, along the axis that the rows do not take."""
     if rules.mask is not None:
-        if rules.mask.row_stride is None:
-            head, live = rows.group.kv_head, key < sizes.keys >> 1
-        else:
-            head, live = rows.head, rows.live & (key < sizes.keys >> 1)
-        mask = tl.load(pointers(rules.mask, rows.group, head, rows.query, key), live, 0)
         scores = scores + mask.to(tl.float32) if mask.dtype.is_floating() else tl.where(mask, scores, -float("inf"))
     if crosses_edge(band, rows, first_key, first_key + key.numel, rules):
         scores = tl.where(is_seen(band, rows.query, key, rules), scores, -float("inf"))

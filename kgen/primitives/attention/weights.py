@@ -40,8 +40,13 @@ def fold(scores, old_top, total, rules):
 
 
 @triton.jit
-def finish(lse, lse_rest, rows, top, total, sizes, rules):
-    """Stores the log-sum-exp, and returns the factor that normalises the output. A row with no keys gets zeros."""
+def normaliser(total, rules):
+    """A row with no keys gets zeros."""
+    return boosted(tl.where(total == 0, 0.0, 1 / total), rules)
+
+
+@triton.jit
+def store_lse(lse, lse_rest, rows, top, total, sizes, rules):
     if rules.UNSCALED:
         top = top * (1 / LOG2_E)
     log_total = tl.log(total)
@@ -50,7 +55,6 @@ def finish(lse, lse_rest, rows, top, total, sizes, rules):
         # Beside a huge mask, the sum above rounds log_total away. The backward pass needs it.
         rest = tl.where(total == 0, 0.0, (top - (top + log_total)) + log_total)
         tl.store(lse_rest + row_number(rows, sizes), rest, rows.live)
-    return boosted(tl.where(total == 0, 0.0, 1 / total), rules)
 
 
 @triton.jit
