@@ -98,7 +98,9 @@ def test_a_row_with_no_keys_is_zero(variant, kind):
     assert not out[0, 0, 7].any() and not dq[0, 0, 7].any() and lse[0, 0, 7] == -math.inf
 
 
-@pytest.mark.parametrize("dtype, mask_dtype", [(torch.bfloat16, torch.bfloat16), (torch.float16, torch.float32)], ids=str)
+@pytest.mark.parametrize(
+    "dtype, mask_dtype", [(torch.bfloat16, torch.bfloat16), (torch.float16, torch.float32)], ids=str
+)
 def test_a_mask_row_of_the_lowest_value_averages_v(variant, dtype, mask_dtype):
     q, k, v = qkv(20, keys_for(variant), dtype=dtype)
     mask = torch.zeros(20, k.shape[-2], dtype=mask_dtype, device=DEVICE)
@@ -130,7 +132,9 @@ def test_softcap_and_scale(variant, softcap, scale):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"is_causal": True}, {"is_causal": True, "causal_align": "bottom_right", "window": (30, 0)}], ids=str
+    "options",
+    [{}, {"is_causal": True}, {"is_causal": True, "causal_align": "bottom_right", "window": (30, 0)}],
+    ids=str,
 )
 def test_keys_that_no_query_sees_cannot_affect_the_result(variant, options):
     keys = keys_for(variant)

@@ -23,7 +23,9 @@ class Expectation:
         self._torch_errors = [_errors(native, exact) for native, exact in zip(natives, self._exact, strict=True)]
 
     def fault(self, outputs: Sequence[torch.Tensor], slack: float = 1) -> str | None:
-        for output, exact, torch_errors, dtype in zip(outputs, self._exact, self._torch_errors, self._dtypes, strict=True):
+        for output, exact, torch_errors, dtype in zip(
+            outputs, self._exact, self._torch_errors, self._dtypes, strict=True
+        ):
             if output.shape != exact.shape:
                 return f"its shape is {list(output.shape)}, and the reference's {list(exact.shape)}"
             if not output.is_floating_point():

@@ -153,9 +153,9 @@ def current_target() -> Any:
     return driver.active.get_current_target()
 
 
-def is_hopper() -> bool:
-    """Of the current GPU, as is `processor_count`."""
-    return not INTERPRETING and _chip(driver.active, driver.active.get_current_device())[0] == 90
+def capability() -> int:
+    """Of the current GPU, as is `processor_count`: 90 for an H100."""
+    return 0 if INTERPRETING else _chip(driver.active, driver.active.get_current_device())[0]
 
 
 def processor_count() -> int:

@@ -1,5 +1,6 @@
 """Times calls, each on a cold L2 cache."""
 
+import random
 import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -10,22 +11,26 @@ from kgen.autotune.compat import INTERPRETING
 
 K = TypeVar("K")
 
+# A flush takes about this long on the fastest GPUs.
+FLUSH_MICROSECONDS, MOST_FLUSHES = 80, 48
+
 
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda" and not INTERPRETING
+        self._shuffler = random.Random(0)
+        self._host_microseconds: dict[Callable[[], object], float] = {}
         if self.on_gpu:
-            # Writing this empties L2, and keeps the GPU busy while the host queues the call.
             size = max(256 << 20, 4 * torch.cuda.get_device_properties(device).L2_cache_size)
             self._flush = torch.empty(size // 4, dtype=torch.int32, device=device)
 
     def sample(
         self, runs: Mapping[K, Callable[[], object]], repeats: int, reset: Callable[[], None] = lambda: None
     ) -> dict[K, list[float]]:
-        """Microseconds of each run. The runs take turns, so that a drifting clock treats them alike."""
+        """Microseconds of each run. They take turns in a changing order, since a hot run slows the next."""
         readings: dict[K, list[Callable[[], float]]] = {name: [] for name in runs}
         for _ in range(repeats):
-            for name, run in runs.items():
+            for name, run in self._shuffler.sample(list(runs.items()), len(runs)):
                 reset()
                 readings[name].append(self._time_on_gpu(run) if self.on_gpu else self._time_on_host(run))
         return {name: [read() for read in reads] for name, reads in readings.items()}
@@ -33,9 +38,11 @@ class Stopwatch:
     def _time_on_gpu(self, run: Callable[[], object]) -> Callable[[], float]:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         stream = torch.cuda.current_stream()
-        self._flush.zero_()
+        # A flush empties L2. It also keeps the GPU busy while the host queues the call, so a slow host gets several.
+        for _ in range(min(1 + int(1.5 * self._host_microseconds.get(run, 0) / FLUSH_MICROSECONDS), MOST_FLUSHES)):
+            self._flush.zero_()
         start.record(stream)
-        run()
+        self._host_microseconds[run] = self._time_on_host(run)()
         end.record(stream)
 
         def read() -> float:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from kgen.autotune.accuracy import Expectation, as_tuple
 from kgen.autotune.ahead import Job
 from kgen.autotune.contest import describe_error
 from kgen.autotune.timing import Stopwatch
-from kgen.bench.peers import Run, limit, ours, peers_of
+from kgen.bench.lineup import Judge, Lineup, Run
 from kgen.bench.results import Case
 
 REPEATS = 40
@@ -19,18 +18,18 @@ REPEATS = 40
 FIRST_HEAT, HOPELESS = 5, 5
 # Peers are held to a looser standard than kgen: only a plainly wrong one is left out.
 PEER_SLACK = 8
-HOST_CALLS, HOST_REPEATS = 300, 31
+HOST_CALLS, HOST_REPEATS = 100, 31
 
 
-def measure(job: Job) -> Case:
+def measure(job: Job, lineup: Lineup) -> Case:
     variant = job.tune().candidate.variant
     task = job.task()
     args, stopwatch = task.random_arguments(), Stopwatch(task.device)
-    kgen = ours(job.operator, args)
-    if fault := _fault(job, args, kgen()):
-        raise RuntimeError(f"kgen's {job.operator.name} is wrong on {job.workload}: {fault}")
-    peers, notes = _working_peers(job, args)
-    limit_name, limit_run = limit(job.operator, args)
+    kgen, judge = lineup.ours(*args), lineup.judge(*args)
+    if (verdict := judge(kgen(), 1)).fault:
+        raise RuntimeError(f"kgen's {job.operator.name} is wrong on {job.workload}: {verdict.fault}")
+    peers, notes, errors = _working_peers(lineup, judge, args)
+    limit_name, limit_run = lineup.limit(*args)
     limit_run()
 
     runs = {"kgen": kgen, limit_name: limit_run, **peers}
@@ -41,6 +40,7 @@ def measure(job: Job) -> Case:
     medians = {name: median(samples) for name, samples in timings.items()}
     return Case(
         operator=job.operator.name,
+        topic=lineup.topic(job.workload),
         workload=str(job.workload),
         input_bytes=args[0].nbytes,
         variant=variant,
@@ -49,14 +49,15 @@ def measure(job: Job) -> Case:
         limit=medians.pop(limit_name),
         peers=medians,
         notes=notes,
+        errors={"kgen": dict(verdict.errors), **errors} if verdict.errors else {},
         extra_bytes=_extra_bytes(kgen) if stopwatch.on_gpu else 0,
     )
 
 
-def host_times(job: Job) -> dict[str, float]:
+def host_times(job: Job, lineup: Lineup) -> dict[str, float]:
     """Microseconds that the host spends on a call, on an input so small that the GPU keeps up."""
     args = job.task().random_arguments()
-    runs: Mapping[str, Run] = {"kgen": ours(job.operator, args), **_working_peers(job, args)[0]}
+    runs: Mapping[str, Run] = {"kgen": lineup.ours(*args), **_working_peers(lineup, lineup.judge(*args), args)[0]}
     runs["kgen"]()
     timings: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(HOST_REPEATS):
@@ -69,27 +70,23 @@ def host_times(job: Job) -> dict[str, float]:
     return {name: median(samples) for name, samples in timings.items()}
 
 
-def _working_peers(job: Job, args: list[Any]) -> tuple[dict[str, Run], dict[str, str]]:
-    runs, notes = {}, {}
-    for name, peer in peers_of(job.operator).items():
+def _working_peers(
+    lineup: Lineup, judge: Judge, args: list[Any]
+) -> tuple[dict[str, Run], dict[str, str], dict[str, dict[str, float]]]:
+    runs, notes, errors = {}, {}, {}
+    for name, peer in lineup.peers.items():
         try:
             if not peer.is_installed:
                 notes[name] = "absent"
             elif (run := peer.prepare(*args)) is None:
                 notes[name] = "unsupported"
-            elif fault := _fault(job, args, run(), PEER_SLACK):
-                notes[name] = f"wrong: {fault}"
+            elif (verdict := judge(run(), PEER_SLACK)).fault:
+                notes[name] = f"wrong: {verdict.fault}"
             else:
-                runs[name] = run
+                runs[name], errors[name] = run, dict(verdict.errors)
         except Exception as error:
             notes[name] = f"failed: {describe_error(error)}"
-    return runs, notes
-
-
-def _fault(job: Job, args: list[Any], result: Any, slack: float = 1) -> str | None:
-    parts = job.operator.sample(args, as_tuple(result))
-    faults = (Expectation(job.operator.reference, part).fault(outputs, slack) for part, outputs in parts)
-    return next(filter(None, faults), None)
+    return runs, notes, errors
 
 
 def _extra_bytes(run: Run) -> int:

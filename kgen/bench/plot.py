@@ -5,13 +5,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from kgen.bench.results import Report
+from kgen.bench.results import Report, limit_names
 
-PEER_STYLES = [("s", "#E69F00"), ("^", "#009E73"), ("D", "#CC79A7"), ("v", "#777777")]
+PEER_STYLES = [("s", "#E69F00"), ("^", "#009E73"), ("D", "#CC79A7"), ("v", "#777777"), ("o", "#0072B2")]
 
 
 def draw(report: Report, path: Path) -> None:
-    groups = [[case for case in report.cases if case.operator == summary.operator] for summary in report.summaries]
+    groups = [report.cases_of(summary) for summary in report.summaries]
     figure = Figure(figsize=(9, 0.23 * len(report.cases) + 1.1 * len(groups) + 0.4), layout="constrained")
     figure.suptitle(f"{report.gpu}: further right is faster")
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=[len(cases) + 1 for cases in groups])[:, 0]
@@ -23,7 +23,7 @@ def draw(report: Report, path: Path) -> None:
             panel.scatter(list(shares.values()), list(shares), 18, colour, marker=marker, label=peer, zorder=3)
         panel.axvline(100, color="black", linewidth=0.8)
         panel.set_yticks(rows, [case.workload for case in cases], fontsize=8)
-        panel.set(title=summary.operator, xlabel=f"% of the speed of torch's {cases[0].limit_name}")
+        panel.set(title=summary.title, xlabel=f"% of the speed of torch's {limit_names(cases)}")
         panel.set(xlim=(0, None), ylim=(len(cases) - 0.4, -0.6))
         panel.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
     figure.savefig(path, dpi=110)

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from kgen.bench.results import Report, Summary
+from kgen.bench.results import Report, Summary, limit_names
 from kgen.cli.jobs import INTERPRETER_NOTICE, interpret_without_gpu, is_small, make_jobs
 from kgen.cli.options import json_option, workload_options
 from kgen.cli.output import microseconds, print_json, print_table, track
-from kgen.dtypes import short_name
 
 if TYPE_CHECKING:
     from kgen.autotune import Operator, Workload
@@ -33,6 +32,7 @@ def bench(
     shapes: Sequence[tuple[int, ...]],
     dim: int | None,
     dtypes: Sequence[str],
+    options: dict[str, Any],
     as_json: bool,
     plot: Path | None,
 ) -> None:
@@ -43,10 +43,11 @@ def bench(
     \b
       kgen bench softmax --plot softmax.png
       kgen bench softmax --shape 2048x128256 --dtype bf16 --json
+      kgen bench attention --shape 4x16x2048x64 --with is_causal
     """
     if plot:
         _check_plot(plot)
-    jobs = make_jobs(operators, shapes, dim, dtypes, _cases)
+    jobs = make_jobs(operators, shapes, dim, dtypes, options, _cases)
     from kgen.bench.run import run_benchmark
 
     with redirect_stdout(sys.stderr):  # peers print
@@ -72,23 +73,28 @@ def _check_plot(path: Path) -> None:
 
 
 def _cases(operator: "Operator") -> list["Workload"]:
-    """fp16 runs as bf16 does, and would only make the run longer. So would more dtypes for what is not softmax."""
-    dtypes = ("bf16", "fp32") if operator.name == "softmax" else ("bf16",)
-    return [work for work in operator.workloads if not is_small(work) and short_name(work.dtype) in dtypes]
+    from kgen.bench.run import LINEUPS
+
+    return [work for work in operator.workloads if not is_small(work) and LINEUPS[operator.name].is_case(work)]
 
 
 def print_report(report: Report) -> None:
     click.echo(f"{report.gpu}; " + ", ".join(f"{name} {version}" for name, version in report.versions.items()))
     for summary in report.summaries:
-        click.echo(f"\n{summary.operator}, in µs")
+        click.echo(f"\n{summary.title}, in µs")
         _print_cases(report, summary)
-        _print_summary(report, summary)
+        _print_summary(summary)
+    if report.host_microseconds:
+        click.echo("\nHost µs per call")
+    for operator, host in report.host_microseconds.items():
+        click.echo(f"{operator}: " + ", ".join(f"{name} {time:.1f}" for name, time in host.items()))
 
 
 def _print_cases(report: Report, summary: Summary) -> None:
-    cases = [case for case in report.cases if case.operator == summary.operator]
+    cases = report.cases_of(summary)
     peers = list(dict.fromkeys(peer for case in cases for peer in (*case.peers, *case.notes)))
-    numeric = [cases[0].limit_name, "kgen", *peers, "vs best"]
+    has_errors = any(case.error_ratio for case in cases)
+    numeric = [limit_names(cases), "kgen", *peers, "vs best", *["error"] * has_errors]
     rows = [
         (
             case.workload,
@@ -96,6 +102,7 @@ def _print_cases(report: Report, summary: Summary) -> None:
             microseconds(case.kgen),
             *(microseconds(case.peers.get(peer)) or case.notes[peer].partition(":")[0] for peer in peers),
             _ratio(case.speedup),
+            *[_ratio(case.error_ratio)] * has_errors,
             case.variant,
         )
         for case in cases
@@ -107,7 +114,7 @@ def _print_cases(report: Report, summary: Summary) -> None:
                 click.echo(f"{peer} on {case.workload}: {note}")
 
 
-def _print_summary(report: Report, summary: Summary) -> None:
+def _print_summary(summary: Summary) -> None:
     over_peers = ", ".join(f"{_ratio(ratio)} {peer}" for peer, ratio in summary.over_peers.items())
     if over_peers:
         click.echo(f"Geometric mean of kgen's speed: {over_peers}")
@@ -115,8 +122,6 @@ def _print_summary(report: Report, summary: Summary) -> None:
         click.echo(f"Against the best peer of each case: {best}, at worst {worst}")
     if summary.of_limit:
         click.echo(f"On 32 MiB and more: {summary.of_limit:.0%} of the limit")
-    if host := report.host_microseconds.get(summary.operator):
-        click.echo("Host µs per call: " + ", ".join(f"{name} {time:.1f}" for name, time in host.items()))
 
 
 def _ratio(value: float | None) -> str:

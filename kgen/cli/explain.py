@@ -1,11 +1,12 @@
 """`kgen explain`."""
 
 from dataclasses import asdict
+from typing import Any
 
 import click
 
 from kgen.cli.jobs import interpret_without_gpu
-from kgen.cli.options import json_option, parse_dtype, parse_shape
+from kgen.cli.options import json_option, parse_dtype, parse_shape, with_option
 from kgen.cli.output import print_json, printable
 from kgen.dtypes import DTYPES
 
@@ -17,13 +18,17 @@ from kgen.dtypes import DTYPES
 @click.option(
     "--dtype", type=parse_dtype, metavar="DTYPE", default="fp32", show_default=True, help="The input's dtype."
 )
+@with_option
 @json_option
-def explain(operator: str, shape: tuple[int, ...], dim: int, dtype: str, as_json: bool) -> None:
+def explain(
+    operator: str, shape: tuple[int, ...], dim: int, dtype: str, options: dict[str, Any], as_json: bool
+) -> None:
     """Say which variant and config a call would run, and why.
 
     \b
       kgen explain softmax --shape 4096x50257 --dtype bf16
       kgen explain softmax.backward --shape 16x21x262144 --dim 1
+      kgen explain attention --shape 4x16x2048x64 --dtype bf16 --with is_causal
     """
     interpret_without_gpu()
     import torch
@@ -33,7 +38,7 @@ def explain(operator: str, shape: tuple[int, ...], dim: int, dtype: str, as_json
     from kgen.autotune.explanation import explain_task
     from kgen.ops.registry import operator_named
 
-    workload = Workload(shape, getattr(torch, DTYPES[dtype].full_name), dim)
+    workload = Workload(shape, getattr(torch, DTYPES[dtype].full_name), dim, options=options)
     explanation = explain_task(Job(operator_named(operator), workload).task())
     if as_json:
         print_json(asdict(explanation))

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -43,11 +43,12 @@ def make_jobs(
     shapes: Sequence[tuple[int, ...]],
     dim: int | None,
     dtypes: Sequence[str],
+    options: dict[str, Any],
     by_default: Callable[["Operator"], Sequence["Workload"]] = lambda operator: operator.workloads,
 ) -> list["Job"]:
     """Raises for a bad workload before any work is done."""
-    if dim is not None and not shapes:
-        raise click.UsageError("--dim needs --shape: the built-in shapes have their own")
+    if (dim is not None or options) and not shapes:
+        raise click.UsageError(f"{'--with' if options else '--dim'} needs --shape: the built-in shapes have their own")
     interpreting = interpret_without_gpu()
     import torch
 
@@ -55,13 +56,22 @@ def make_jobs(
     from kgen.autotune.ahead import Job
     from kgen.ops.registry import operators_named
 
-    jobs = []
+    chosen, jobs, refusals = [getattr(torch, DTYPES[name].full_name) for name in dtypes], [], []
     for operator in operators_named(names):
-        built_in = [work for work in operator.workloads if is_small(work)] if interpreting else by_default(operator)
-        chosen = [getattr(torch, DTYPES[name].full_name) for name in dtypes] or [work.dtype for work in built_in]
-        inputs = [Workload(shape, chosen[0], -1 if dim is None else dim) for shape in shapes] or built_in
-        workloads = [replace(work, dtype=dtype) for dtype in dict.fromkeys(chosen) for work in inputs]
-        jobs += [Job(operator, workload) for workload in dict.fromkeys(workloads)]
+        workloads = [work for work in operator.workloads if is_small(work)] if interpreting else by_default(operator)
+        if shapes or chosen:
+            dims = -1 if dim is None else dim
+            inputs = [Workload(shape, torch.float32, dims, options=options) for shape in shapes] or workloads
+            each_dtype = chosen or [work.dtype for work in workloads]
+            workloads = [replace(work, dtype=dtype) for dtype in each_dtype for work in inputs]
+        own = [Job(operator, workload) for workload in dict.fromkeys(workloads)]
+        try:
+            jobs += [job for job in own if job.task()]
+        except (TypeError, ValueError) as refusal:
+            refusals.append(refusal)
+    # With no operator named, the workloads are for those that take them.
+    if refusals and (names or not jobs):
+        raise refusals[0]
     for job in jobs:
         if job.task().is_empty:
             raise click.UsageError(f"{job.workload} is empty, so no kernel runs on it")

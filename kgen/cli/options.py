@@ -1,5 +1,6 @@
 """Options that several commands share, read as people type them."""
 
+import ast
 import re
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,17 @@ def parse_dtype(text: str) -> str:
     return name
 
 
+def parse_option(text: str) -> tuple[str, Any]:
+    name, has_value, value = (part.strip() for part in text.partition("="))
+    if not name or (has_value and not value):
+        raise ValueError(f"{text!r} is not an option; write NAME or NAME=VALUE, as in is_causal or window=1023,0")
+    value = re.sub(r"\b(true|false|none)\b", lambda word: word[0].title(), value or "true", flags=re.IGNORECASE)
+    try:
+        return name.replace("-", "_"), ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name.replace("-", "_"), value
+
+
 def together(*decorators: Decorator) -> Decorator:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
@@ -41,6 +53,16 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
+
+with_option = click.option(
+    "--with",
+    "options",
+    type=parse_option,
+    metavar="NAME[=VALUE]",
+    multiple=True,
+    callback=lambda context, parameter, pairs: dict(pairs),
+    help="An option of the operator for --shape, such as is_causal. Repeatable.",
+)
 
 workload_options = together(
     click.argument("operators", metavar="[OP]...", nargs=-1),
@@ -56,4 +78,5 @@ workload_options = together(
     click.option(
         "--dtype", "dtypes", type=parse_dtype, metavar="DTYPE", multiple=True, help="Such as bf16. Repeatable."
     ),
+    with_option,
 )

@@ -1,6 +1,7 @@
 """`kgen tune`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
@@ -16,7 +17,12 @@ from kgen.cli.output import microseconds, print_table, track
 @workload_options
 @click.option("--force", is_flag=True, help="Tune again what is tuned already.")
 def tune(
-    operators: Sequence[str], shapes: Sequence[tuple[int, ...]], dim: int | None, dtypes: Sequence[str], force: bool
+    operators: Sequence[str],
+    shapes: Sequence[tuple[int, ...]],
+    dim: int | None,
+    dtypes: Sequence[str],
+    options: dict[str, Any],
+    force: bool,
 ) -> None:
     """Tune operators for this GPU, forward and backward.
 
@@ -25,8 +31,9 @@ def tune(
     \b
       kgen tune softmax
       kgen tune softmax --shape 4096x50257 --dtype bf16
+      kgen tune attention --shape 1x32x8x8192x8192x128 --with window=1023,0
     """
-    jobs = make_jobs(operators, shapes, dim, dtypes)
+    jobs = make_jobs(operators, shapes, dim, dtypes, options)
     import torch
 
     from kgen.autotune.ahead import precompile

@@ -31,7 +31,7 @@ def _load_for_dq(q, k, v, dout, rings, section, sizes, rules, TEAMS: gl.constexp
 @gluon.jit
 def _sum_dq(
     dq, rooms, terms, rings, section, sizes, rules,
-    TEAMS: gl.constexpr, KEYS: gl.constexpr, OVERLAP: gl.constexpr, TEAM: gl.constexpr,
+    TEAMS: gl.constexpr, KEYS: gl.constexpr, TEAM: gl.constexpr,
 ):
     own_ring, key_ring = rings
     step = 0
@@ -44,13 +44,12 @@ def _sum_dq(
         for tile in range(block.tiles):
             start = block.first + tile * KEYS
             key = start + hopper.across(KEYS)[None, :]
-            k_tile, v_tile = blocks.take_keys(key_ring, step + tile, block, tile, rules)
+            k_tile, v_tile = blocks.take_keys(key_ring, step + tile, start, block.band, rules)
             scoring, dp = hopper.start_outer(q, k_tile), hopper.start_outer(dout, v_tile)
             mask = load_mask(rows, key, sizes, rules)
             scores = capped(warpgroup_mma_wait(1, deps=[scoring]), rules)
             p = weights.rebuilt(masked(scores, mask, rows, key, start, block.band, rules), top, rest, rules)
-            if OVERLAP:
-                take(key_ring, step + tile)
+            hopper.keep_order(key_ring, step + tile)
             ds = weights.score_gradient(p, warpgroup_mma_wait(0, deps=[dp]), delta, rows, key, rules)
             ds = hopper.as_factor(through_cap(ds, scores, rules), k_tile)
             dq_tile, ds = warpgroup_mma_wait(0, deps=[warpgroup_mma(ds, k_tile, dq_tile, is_async=True), ds])
@@ -67,13 +66,13 @@ _start_dq = hopper.crew(_load_for_dq, _sum_dq)
 @gluon.jit(do_not_specialize=["section"])
 def attention_dq_hopper_fp16(
     q, k, v, dout, terms, dq, section, sizes, rules,
-    TEAMS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr, OVERLAP: gl.constexpr,
+    TEAMS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr,
 ):
     """A block is 64 queries for each team."""
     rings = hopper.ring_for([q, dout], TEAMS * AHEAD, 1), hopper.ring_for([k, v], STAGES, TEAMS)
     _start_dq(
         (q, k, v, dout, rings, section, sizes, rules, TEAMS, KEYS),
-        (dq, hopper.room_for(dq, TEAMS), terms, rings, section, sizes, rules, TEAMS, KEYS, OVERLAP),
+        (dq, hopper.room_for(dq, TEAMS), terms, rings, section, sizes, rules, TEAMS, KEYS),
         TEAMS,
     )
 
@@ -85,10 +84,12 @@ def _load_for_dkv(q, k, v, dout, terms, rings, section, sizes, rules, TEAMS: gl.
     for turn in range(blocks.key_turns(sizes, TEAMS)):
         block = blocks.key_block(turn, section, sizes, rules, TEAMS, ROWS)
         for team in gl.static_range(TEAMS):
-            fill(own_ring, turn * TEAMS + team, [k, v], [blocks.of_keys(block.group, block.start + team * TEAM_ROWS)] * 2)
+            own = blocks.of_keys(block.group, block.start + team * TEAM_ROWS)
+            fill(own_ring, turn * TEAMS + team, [k, v], [own, own])
         for visit in range(block.tiles * sizes.GROUP):
             member, start = _visited(block, visit, sizes, ROWS)
-            place, head = blocks.of_queries(block.group, member, start, sizes), block.group.number * sizes.GROUP + member
+            place = blocks.of_queries(block.group, member, start, sizes)
+            head = block.group.number * sizes.GROUP + member
             fill(query_ring, step + visit, [q, dout, terms], [place, place, (head, 0, 0, start)])
         step += block.tiles * sizes.GROUP
 
@@ -123,7 +124,7 @@ def _sum_dkv(
             q_tile, dout_tile, terms = take(query_ring, step + visit)
             scoring, dp = hopper.start_outer(k, q_tile), hopper.start_outer(v, dout_tile)
             mask = load_mask(rows, key, sizes, rules)
-            top, rest = _term(terms, weights.TOP), None if rules.mask is None else _term(terms, weights.REST)
+            top, rest = _term(terms, weights.TOP), _term(terms, weights.REST)
             scores = capped(warpgroup_mma_wait(1, deps=[scoring]), rules)
             p = weights.rebuilt(masked(scores, mask, rows, key, first_key, block.band, rules), top, rest, rules)
             kept = hopper.as_factor(dropped(p, rows, key, rules), dout_tile)

@@ -34,29 +34,25 @@ def _nothing_seen(sizes, ROWS: tl.constexpr):
 
 
 @triton.jit
-def attention_one_tile_fp32(
-    q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr, STREAM: tl.constexpr = False
-):
+def attention_one_tile_fp32(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
     rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, state = heads.load_rows(q, rows, sizes.HEAD), _nothing_seen(sizes, ROWS)
-    state = _attend(state, q_tile, k, v, rows, band, 0, first, end, sizes, rules, KEYS, STREAM)
+    state = _attend(state, q_tile, k, v, rows, band, 0, first, end, sizes, rules, KEYS, False)
     weighted, top, total = state
     heads.store_rows(out, rows, weighted * weights.normaliser(total, rules)[:, None], sizes.VALUE_HEAD)
     weights.store_lse(lse, lse_rest, rows, top[:, None], total[:, None], sizes, rules)
 
 
 @triton.jit
-def attention_online_fp32(
-    q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr, STREAM: tl.constexpr = False
-):
+def attention_online_fp32(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
     rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, state = heads.load_rows(q, rows, sizes.HEAD), _nothing_seen(sizes, ROWS)
     for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
-        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, STREAM)
+        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, False)
     weighted, top, total = state
     heads.store_rows(out, rows, weighted * weights.normaliser(total, rules)[:, None], sizes.VALUE_HEAD)
     weights.store_lse(lse, lse_rest, rows, top[:, None], total[:, None], sizes, rules)
@@ -65,7 +61,7 @@ def attention_online_fp32(
 @triton.jit(do_not_specialize=["parts", "waves"])
 def attention_split_fp32(
     q, k, v, partials, parts, waves, sizes, rules,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr, STREAM: tl.constexpr = False,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr, STREAM: tl.constexpr,
 ):
     """For few queries: `parts` programs share the keys. Each leaves its sums, then its top and total, in `partials`."""
     if EARLY:
@@ -103,7 +99,8 @@ def attention_merge_fp32(partials, parts, out, lse, lse_rest, sizes, rules, EARL
         part_tops, part_totals = tl.load(partial + WIDTH, live, weights.LOWEST), tl.load(partial + WIDTH + 1, live, 0.0)
         new_tops = tl.maximum(tops, part_tops)
         old, new = weights.decay(tops, new_tops, rules), weights.decay(part_tops, new_tops, rules)
-        weighted, tops, totals = weighted * old[:, None] + sums * new[:, None], new_tops, totals * old + part_totals * new
+        weighted = weighted * old[:, None] + sums * new[:, None]
+        tops, totals = new_tops, totals * old + part_totals * new
     top = tl.max(tops)
     rescale = weights.decay(tops, top, rules)
     merged, total = tl.sum(weighted * rescale[:, None], 0, keep_dims=True), tl.sum(totals * rescale)

@@ -29,14 +29,13 @@ def _load(q, k, v, rings, section, sizes, rules, TEAMS: gl.constexpr, KEYS: gl.c
 
 
 @gluon.jit
-def _score(scoring, PENDING: gl.constexpr, k_ring, step, top, total, rows, block, tile, sizes, rules, KEYS: gl.constexpr):
-    """Makes weights of the products under way, after which PENDING others were started."""
-    start = block.first + tile * KEYS
-    key = start + hopper.across(KEYS)[None, :]
+def _weigh(scoring, STARTED_SINCE: gl.constexpr, k_ring, step, start, top, total, rows, band, sizes, rules):
+    """Makes weights of the products under way, which are with the tile of keys at `start`."""
+    key = start + hopper.across(k_ring.tiles[0].shape[3])[None, :]
     mask = load_mask(rows, key, sizes, rules)
-    products = warpgroup_mma_wait(PENDING, deps=[scoring])
-    release(k_ring, step + tile)
-    scores = masked(capped(products, rules), mask, rows, key, start, block.band, rules)
+    products = warpgroup_mma_wait(STARTED_SINCE, deps=[scoring])
+    release(k_ring, step)
+    scores = masked(capped(products, rules), mask, rows, key, start, band, rules)
     p, rescale, top, total = weights.fold(scores, top, total, rules)
     return dropped(p, rows, key, rules), rescale, top, total
 
@@ -50,41 +49,41 @@ def _attend(
     row, step = hopper.down(KEYS), 0
     for turn in range(blocks.query_turns(sizes, TEAMS)):
         block, own = blocks.query_block(turn, section, sizes, rules, TEAMS, KEYS), turn * TEAMS + TEAM
-        rows = blocks.team_rows(block, TEAM, row[:, None], sizes)
-        if OVERLAP >= 2:
-            first, last = blocks.team_tiles(block, rows, rules, KEYS)
-            hopper.pass_over([k_ring, v_ring], step, step + first)
-        else:
-            first, last = 0, block.tiles - 1
-        q, top = take(q_ring, own)[0], gl.full_like(row, weights.LOWEST, dtype=gl.float32)
+        rows, band = blocks.team_rows(block, TEAM, row[:, None], sizes), block.band
+        first, last = blocks.team_tiles(block, rows, rules, TEAMS, KEYS)
+        hopper.pass_over([k_ring, v_ring], step, step + first)
+
+        top, total = gl.full_like(row, weights.LOWEST, dtype=gl.float32), gl.zeros_like(row, dtype=gl.float32)
+        q, start = take(q_ring, own)[0], block.first + first * KEYS
         scoring = hopper.start_outer(q, take(k_ring, step + first)[0])
-        p, rescale, top, total = _score(scoring, 0, k_ring, step, top, gl.zeros_like(top), rows, block, first, sizes, rules, KEYS)
+        p, rescale, top, total = _weigh(scoring, 0, k_ring, step + first, start, top, total, rows, band, sizes, rules)
         pairs, weighted = hopper.paired(p, out.dtype), hopper.zeros(rooms.shape[4])
 
         # The tensor cores work on one tile's p @ V while the next tile's scores become weights.
-        for tile in range(first, last):
-            k_tile, v_tile = take(k_ring, step + tile + 1)[0], take(v_ring, step + tile)[0]
+        for now in range(step + first, step + last):
+            k_tile, v_tile = take(k_ring, now + 1)[0], take(v_ring, now)[0]
             left = hopper.unpaired(pairs, v_tile)
             scoring = hopper.start_outer(q, k_tile)
-            weighing = warpgroup_mma(left, v_tile, weighted, is_async=True)
-            p, rescale, top, total = _score(scoring, 1, k_ring, step, top, total, rows, block, tile + 1, sizes, rules, KEYS)
-            if OVERLAP % 2:
-                take(v_ring, step + tile)  # passes at once, but ptxas cannot hoist the wait below across it
-            weighted, left = warpgroup_mma_wait(0, deps=[weighing, left])
-            release(v_ring, step + tile)
+            summing = warpgroup_mma(left, v_tile, weighted, is_async=True)
+            start += KEYS
+            p, rescale, top, total = _weigh(scoring, 1, k_ring, now + 1, start, top, total, rows, band, sizes, rules)
+            if OVERLAP:
+                hopper.keep_order(v_ring, now)
+            weighted, left = warpgroup_mma_wait(0, deps=[summing, left])
+            release(v_ring, now)
             pairs, weighted = hopper.paired(p, out.dtype), hopper.scaled_rows(weighted, rescale)
 
-        v_tile = blocks.take_keys(v_ring, step + last, block, last, rules)[0]
+        v_tile = blocks.take_keys(v_ring, step + last, start, band, rules)[0]
         left = hopper.unpaired(pairs, v_tile)
-        weighing = warpgroup_mma(left, v_tile, weighted, is_async=True)
+        summing = warpgroup_mma(left, v_tile, weighted, is_async=True)
         release(q_ring, own)
-        weighted, left = warpgroup_mma_wait(0, deps=[weighing, left])
+        weighted, left = warpgroup_mma_wait(0, deps=[summing, left])
         release(v_ring, step + last)
+
         weighted = hopper.scaled_rows(weighted, weights.normaliser(total, rules))
         hopper.send(weighted, rooms.index(TEAM), out, blocks.team_queries(block, TEAM, sizes))
         weights.store_lse(lse, lse_rest, blocks.team_rows(block, TEAM, row, sizes), top, total, sizes, rules)
-        if OVERLAP >= 2:
-            hopper.pass_over([k_ring, v_ring], step + last + 1, step + block.tiles)
+        hopper.pass_over([k_ring, v_ring], step + last + 1, step + block.tiles)
         step += block.tiles
     tma.store_wait(0)
 
@@ -97,9 +96,11 @@ def attention_hopper_bf16(
     q, k, v, out, lse, lse_rest, section, sizes, rules,
     TEAMS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr, OVERLAP: gl.constexpr,
 ):
-    rings = hopper.ring_for([q], TEAMS * AHEAD, 1), hopper.ring_for([k], STAGES, TEAMS), hopper.ring_for([v], STAGES, TEAMS)
+    """The loader runs up to STAGES tiles of keys, and AHEAD blocks of queries, before the teams."""
+    q_ring, rooms = hopper.ring_for([q], TEAMS * AHEAD, 1), hopper.room_for(out, TEAMS)
+    rings = q_ring, hopper.ring_for([k], STAGES, TEAMS), hopper.ring_for([v], STAGES, TEAMS)
     _start(
         (q, k, v, rings, section, sizes, rules, TEAMS, KEYS),
-        (out, hopper.room_for(out, TEAMS), lse, lse_rest, rings, section, sizes, rules, TEAMS, KEYS, OVERLAP),
+        (out, rooms, lse, lse_rest, rings, section, sizes, rules, TEAMS, KEYS, OVERLAP),
         TEAMS,
     )

@@ -16,7 +16,14 @@ SCORES_IN_A_CORNER = 1 << 22
 
 
 def make_typical(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, lengths: Tensor | None, seed: Any, options: Options, *rest: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    lengths: Tensor | None,
+    seed: Any,
+    options: Options,
+    *rest: Any,
 ) -> None:
     """Scores vary by no more than 1, whatever the scale, and a static cache is full."""
     memory_of(query).div_(max(1, abs(options.scale_for(query.shape[-1])) * query.shape[-1] ** 0.5))

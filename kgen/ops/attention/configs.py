@@ -4,7 +4,7 @@ They are the neighbourhood of what won wide searches on an H100. Each list of pl
 fits the 99 KiB of shared memory of the smallest GPUs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,9 @@ from kgen.primitives.attention.heads import padded
 # A split pays only while there are few rows, and too few groups to fill the GPU.
 MOST_SPLIT_ROWS, MOST_SPLIT_GROUPS, FEWEST_SPLIT_KEYS, MOST_PARTS = 128, 512, 512, 128
 
+Shapes = Sequence[tuple[int, ...]]
+"""For plain Triton: ROWS, KEYS, warps and stages."""
+
 
 class Space(NamedTuple):
     """All that the configs depend on. The sizes are a bucket's upper bounds."""
@@ -24,16 +27,18 @@ class Space(NamedTuple):
     width: int
     """The larger head size, padded."""
     groups: int
-    queries: int
     rows: int
     """The queries of a whole group."""
     keys: int
+    crowded: bool
+    """A mask or dropout takes registers too."""
 
     @classmethod
     def of(cls, problem: AttentionProblem) -> "Space":
         width = padded(max(problem.shape.HEAD.value, problem.shape.VALUE_HEAD.value))
         groups, queries, keys = map(problem.bucket, ("groups", "queries", "keys"))
-        return cls(problem.dtype, width, groups, queries, padded(queries * problem.group), keys)
+        crowded = problem.rules.mask is not None or problem.rules.dropout is not None
+        return cls(problem.dtype, width, groups, padded(queries * problem.group), keys, crowded)
 
     @property
     def row_bytes(self) -> int:
@@ -41,68 +46,78 @@ class Space(NamedTuple):
 
 
 def one_tile(space: Space) -> list[Config]:
-    if space.keys > 256 or space.keys * space.row_bytes > 1 << 15:
-        return []
-    return _plain(space, [(64, space.keys, 4, 1)])
+    fits = space.keys <= 128 and space.keys * space.row_bytes <= 1 << 15 and space.row_bytes <= 256
+    return _plain(space, [(64, space.keys, 4, 1)] if fits else [])
 
 
 def online(space: Space) -> list[Config]:
     if space.dtype == torch.float32:
-        shapes = [(64, 32, 4, 2), (32, 32, 4, 1)] if space.width <= 128 else [(32, 16, 4, 1)]
-    elif space.rows <= 32:
-        shapes = [(32, 64, 4, 3), (32, 32, 2, 2)]
-    elif space.width <= 64:
-        shapes = [(128, 64, 8, 3), (64, 64, 4, 3)]
-    elif space.width == 128:
-        shapes = [(128, 64, 8, 3), (64, 64, 4, 3), (64, 32, 4, 2)]
-    else:
-        shapes = [(128, 64, 8, 2), (64, 32, 4, 1)]
-    return _plain(space, shapes)
+        return _plain(
+            space,
+            _by_width(space, [(64, 64, 4, 2), (64, 32, 4, 1)], [(128, 32, 8, 1), (16, 32, 4, 1)], [(16, 16, 4, 1)]),
+        )
+    if space.rows <= 32:
+        return _plain(space, [(32, 64, 4, 3), (32, 128 if space.width <= 128 else 64, 4, 1)])
+    return _plain(
+        space,
+        _by_width(
+            space,
+            [(64, 64, 4, 3), (128, 64, 4, 3)],
+            [(64, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 2)],
+            [(128, 64, 8, 2), (64, 32, 4, 1)],
+        ),
+    )
 
 
 def split(space: Space) -> list[Config]:
-    """`waves` is how many programs each processor should get."""
+    """`waves` is how many programs each processor should get. Only unpipelined loads can STREAM."""
     if space.rows > MOST_SPLIT_ROWS or space.groups > MOST_SPLIT_GROUPS or space.keys < FEWEST_SPLIT_KEYS:
         return []
-    keys = min(64, (1 << 14) // space.row_bytes, space.keys)
-    shapes = [(keys, 4, 3, 2), (keys, 4, 2, 4)]
+    rows, keys = min(space.rows, 16 if space.dtype == torch.float32 else 64), min(64, (1 << 14) // space.row_bytes)
+    shapes = [(keys, 3, 1), (2 * keys, 1, 2), (2 * keys, 1, 4)] if rows <= 32 else [(keys, 3, 1), (keys, 1, 2)]
     return [
-        Config({"ROWS": min(space.rows, 64), "KEYS": keys, "waves": waves, "EARLY": False}, num_warps=warps, num_stages=stages)
-        for keys, warps, stages, waves in shapes
+        Config({"ROWS": rows, "KEYS": keys, "STREAM": stages == 1, "waves": waves}, num_stages=stages)
+        for keys, stages, waves in shapes
     ]
 
 
 def dq(space: Space) -> list[Config]:
     if space.dtype == torch.float32:
-        return _plain(space, [(32, 32, 4, 1)] if space.width <= 64 else [(16, 16, 4, 1)])
-    return _plain(space, [(64, 64, 4, 2), (64, 32, 4, 2)] if space.width <= 128 else [(64, 32, 4, 2), (32, 32, 4, 1)])
+        return _plain(space, _by_width(space, [(64, 32, 4, 1)], [(16, 32, 4, 1)], [(16, 16, 4, 1)]))
+    return _plain(
+        space, _by_width(space, [(64, 32, 4, 3)], [(128, 64, 8, 3), (64, 32, 4, 2)], [(128, 32, 8, 2), (32, 32, 4, 1)])
+    )
 
 
 def dkv(space: Space) -> list[Config]:
     if space.dtype == torch.float32:
-        return _plain(space, [(32, 32, 4, 1)] if space.width <= 64 else [(16, 16, 4, 1)])
-    return _plain(space, [(64, 64, 4, 2), (32, 64, 4, 2)] if space.width <= 128 else [(32, 64, 8, 2), (32, 32, 4, 1)])
+        return _plain(space, _by_width(space, [(32, 64, 4, 1)], [(32, 16, 4, 1)], [(16, 16, 4, 1)]))
+    up_to_128 = [(64, 64, 4, 2), (32, 64, 4, 2)]
+    return _plain(space, _by_width(space, up_to_128, up_to_128, [(64, 64, 8, 2), (32, 32, 4, 1)]))
 
 
 def hopper(space: Space) -> list[Config]:
-    if space.width <= 64:
-        shapes = [(4, 64, 6, 2), (3, 128, 3, 2), (2, 128, 3, 2)]
-    elif space.width == 128:
-        shapes = [(2, 128, 2, 2)]
-    else:
-        shapes = [(2, 32, 3, 1)]
-    return [Config(c.kwargs | {"OVERLAP": 3}) for c in _hopper("KEYS", shapes)]
+    """At small heads exp takes as long as the products do, and more teams hide more of it. But they share registers."""
+    many_teams = [] if space.crowded else [(3, 128, 4, 2, True), (4, 64, 4, 2, False)]
+    shapes = _by_width(space, [*many_teams, (2, 128, 4, 2, False)], [(2, 128, 2, 2, True)], [(2, 32, 3, 1, True)])
+    return _gluon(("TEAMS", "KEYS", "STAGES", "AHEAD", "OVERLAP"), shapes)
 
 
 def dq_hopper(space: Space) -> list[Config]:
-    return [Config(c.kwargs | {"OVERLAP": 1}) for c in _hopper("KEYS", [(2, 128, 3, 2)] if space.width <= 64 else [(2, 128, 2, 1)])]
+    return _gluon(("TEAMS", "KEYS", "STAGES", "AHEAD"), _by_width(space, [(2, 128, 3, 2)], [(2, 128, 2, 1)], []))
 
 
 def dkv_hopper(space: Space) -> list[Config]:
-    return _hopper("ROWS", [(2, 64, 3, 2)] if space.width <= 64 else [(2, 64, 2, 1)])
+    """Past a head size of 128, dK and dV together do not fit in a team's registers."""
+    at_128 = [(2, 32, 4, 1)] * space.crowded + [(2, 64, 2, 1)]
+    return _gluon(("TEAMS", "ROWS", "STAGES", "AHEAD"), _by_width(space, [(2, 64, 3, 2)], at_128, []))
 
 
-def _plain(space: Space, shapes: Iterable[tuple[int, int, int, int]]) -> list[Config]:
+def _by_width(space: Space, up_to_64: Shapes, at_128: Shapes, at_256: Shapes) -> Shapes:
+    return up_to_64 if space.width <= 64 else at_128 if space.width == 128 else at_256
+
+
+def _plain(space: Space, shapes: Shapes) -> list[Config]:
     configs = [
         Config({"ROWS": min(rows, space.rows), "KEYS": min(keys, space.keys)}, num_warps=warps, num_stages=stages)
         for rows, keys, warps, stages in shapes
@@ -110,5 +125,5 @@ def _plain(space: Space, shapes: Iterable[tuple[int, int, int, int]]) -> list[Co
     return list(dict.fromkeys(configs))
 
 
-def _hopper(tile: str, shapes: Iterable[tuple[int, int, int, int]]) -> list[Config]:
-    return [Config(dict(zip(("TEAMS", tile, "STAGES", "AHEAD"), shape, strict=True))) for shape in shapes]
+def _gluon(names: Sequence[str], shapes: Shapes) -> list[Config]:
+    return [Config(dict(zip(names, shape, strict=True))) for shape in shapes]

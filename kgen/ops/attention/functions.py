@@ -64,7 +64,9 @@ def _attention(*given: Any) -> Any:
     refuse_tracing(ATTENTION)
     if seed is not None:
         seed.random_()
-    wants_grad = query.requires_grad or key.requires_grad or value.requires_grad or (mask is not None and mask.requires_grad)
+    wants_grad = (
+        query.requires_grad or key.requires_grad or value.requires_grad or (mask is not None and mask.requires_grad)
+    )
     if not query.is_cuda and goes_to_torch(query.device):
         task_for(ATTENTION, args)  # for the same errors as on a GPU
         with torch.autocast("cpu", enabled=False):

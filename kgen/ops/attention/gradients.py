@@ -36,5 +36,7 @@ class Attention(torch.autograd.Function):
         if dout.stride(-1) != 1:  # as from out.sum(); a copy costs far less than narrow loads would
             dout = dout.contiguous()
         dlse = None if dlse is None else dlse.resolve_neg().contiguous()
-        dq, dk, dv, *dmask = ATTENTION_BACKWARD(*inputs, ctx.options, dout, dlse, out, lse, rest, ctx.needs_input_grad[3])
+        dq, dk, dv, *dmask = ATTENTION_BACKWARD(
+            *inputs, ctx.options, dout, dlse, out, lse, rest, ctx.needs_input_grad[3]
+        )
         return dq, dk, dv, dmask[0] if dmask else None, None, None, None

@@ -10,7 +10,7 @@ from triton import Config
 
 from kgen.autotune import Buffer, Variant, autotune, heuristics
 from kgen.autotune.buffer import strides_of
-from kgen.autotune.compat import is_hopper, processor_count
+from kgen.autotune.compat import capability, processor_count
 from kgen.ops.attention import configs, plain
 from kgen.ops.attention.configs import Space
 from kgen.ops.attention.plain import Arguments, ceil_div
@@ -20,8 +20,6 @@ from kgen.primitives.tiles import VECTOR
 
 TEAM_ROWS = 64
 FEWEST_QUERIES = 64
-# For the backward pass: dK and dV together must fit in a team's registers.
-WIDEST_BACKWARD = 128
 
 
 class View(NamedTuple):
@@ -93,13 +91,13 @@ def _tuned(kernel: str, offer: Callable[[Space], list[Config]], space: Space) ->
     tensors = {"q", "k", "v", "out", "dout", "dq", "dk", "dv"}.intersection(function.arg_names)
     values: dict[str, Any] = {name: partial(_tiles, name, streamed.get(name)) for name in tensors}
     if over_keys:
-        values["terms"] = lambda arguments: _descriptor(arguments["terms"], 2 if arguments["rules"].mask is None else 4, arguments["ROWS"])
+        values["terms"] = lambda arguments: _descriptor(arguments["terms"], 4, arguments["ROWS"])
     return autotune(offer(space), key=[])(heuristics(values | {"section": partial(_section, over_keys)})(function))
 
 
 def _supports(problem: AttentionProblem) -> bool:
     return (
-        is_hopper()
+        capability() == 90
         and problem.dtype != torch.float32
         and len(problem.shape.batch) == 1
         and problem.bucket("queries") >= FEWEST_QUERIES
@@ -118,16 +116,23 @@ def _backward_kernels(problem: AttentionProblem) -> list[Any]:
 
 
 def _launch_backward(problem: AttentionProblem, find_terms: Any, dq: Any, dkv: Any, dmask: Any) -> None:
-    terms, inputs = plain.launch_terms(problem, find_terms), _views(problem, "q", "k", "v", "dout") | problem.arguments()
+    terms, inputs = (
+        plain.launch_terms(problem, find_terms),
+        _views(problem, "q", "k", "v", "dout") | problem.arguments(),
+    )
     dq[partial(_grid, False)](**inputs, **_views(problem, "dq"), terms=terms)
-    dkv[partial(_grid, True)](**inputs, **_views(problem, "dk", "dv"), terms=View(terms, terms.shape, strides_of(terms)))
+    dkv[partial(_grid, True)](
+        **inputs, **_views(problem, "dk", "dv"), terms=View(terms, terms.shape, strides_of(terms))
+    )
     plain.launch_dmask(problem, dmask, terms)
 
 
-HOPPER = Variant("hopper", lambda problem: [_tuned("hopper", configs.hopper, Space.of(problem))], _launch, supports=_supports)
+HOPPER = Variant(
+    "hopper", lambda problem: [_tuned("hopper", configs.hopper, Space.of(problem))], _launch, supports=_supports
+)
 HOPPER_BACKWARD = Variant(
     "hopper",
     _backward_kernels,
     _launch_backward,
-    supports=lambda problem: _supports(problem) and Space.of(problem).width <= WIDEST_BACKWARD,
+    supports=lambda problem: _supports(problem) and bool(configs.dkv_hopper(Space.of(problem))),
 )

@@ -9,7 +9,7 @@ import torch
 from triton import Config
 
 from kgen.autotune import Buffer, Variant, autotune, heuristics
-from kgen.autotune.compat import processor_count
+from kgen.autotune.compat import capability, processor_count
 from kgen.dtypes import short_name
 from kgen.ops.attention import configs
 from kgen.ops.attention.configs import MOST_PARTS, Space
@@ -74,9 +74,15 @@ def _split_kernels(space: Space) -> list[Any]:
 
 
 def _launch_split(problem: AttentionProblem, split: Any, merge: Any) -> None:
-    chosen = split[lambda meta: (_row_blocks(meta) * meta["parts"],)](**problem.arguments("q", "k", "v"))
+    early = capability() >= 90
+    chosen = split[lambda meta: (_row_blocks(meta) * meta["parts"],)](**problem.arguments("q", "k", "v"), EARLY=early)
     merge[(problem.groups * problem.group * problem.queries,)](
-        chosen["partials"], chosen["parts"], **problem.arguments("out", "lse", "lse_rest"), EARLY=chosen["EARLY"], launch_pdl=chosen["EARLY"], num_stages=1
+        chosen["partials"],
+        chosen["parts"],
+        **problem.arguments("out", "lse", "lse_rest"),
+        EARLY=early,
+        launch_pdl=early,
+        num_stages=1,
     )
 
 
@@ -88,7 +94,9 @@ def backward_kernels(problem: AttentionProblem, dq: Any, dkv: Any) -> list[Any]:
 def launch_terms(problem: AttentionProblem, kernel: Any) -> Buffer:
     heads, pitch = problem.groups * problem.group, ceil_div(problem.queries, TERM_ROWS.value) * TERM_ROWS.value
     terms, rows = Buffer((heads, 1, TERMS.value, pitch), torch.float32), min(128, 4096 // Space.of(problem).width)
-    kernel[(heads * pitch // rows,)](**problem.arguments("dout", "dlse", "out", "lse", "lse_rest"), terms=terms, ROWS=rows)
+    kernel[(heads * pitch // rows,)](
+        **problem.arguments("dout", "dlse", "out", "lse", "lse_rest"), terms=terms, ROWS=rows
+    )
     return terms
 
 
@@ -109,7 +117,10 @@ def launch_dmask(problem: AttentionProblem, kernel: Any, terms: Buffer) -> None:
 
 def _backward_kernels(problem: AttentionProblem) -> list[Any]:
     space = Space.of(problem)
-    dq, dkv = _tuned("attention_backward", "dq", configs.dq, space), _tuned("attention_backward", "dkv", configs.dkv, space)
+    dq, dkv = (
+        _tuned("attention_backward", "dq", configs.dq, space),
+        _tuned("attention_backward", "dkv", configs.dkv, space),
+    )
     return backward_kernels(problem, dq, dkv)
 
 

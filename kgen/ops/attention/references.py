@@ -47,7 +47,9 @@ class _Tile:
         queries, keys = query.shape[-2], key.shape[-2]
         i = torch.arange(queries, device=query.device)[region.queries, None]
         j = torch.arange(keys, device=query.device)[None, region.keys]
-        seen = _seen(i, j, queries, keys if lengths is None else lengths.clamp(0, keys)[..., None, None, None], options)
+        seen = is_seen(
+            i, j, queries, keys if lengths is None else lengths.clamp(0, keys)[..., None, None, None], options
+        )
         self.kept = None if seed is None else _kept(i, j, query.shape[:-2], region.first_head, seed, options)
 
         unseen = ~seen.any(-2)[..., None]
@@ -133,7 +135,7 @@ def backward(
     return dq.to(query.dtype), dk.to(query.dtype), dv.to(query.dtype), *dmask
 
 
-def _seen(i: Tensor, j: Tensor, queries: int, length: Tensor | int, options: Options) -> Tensor:
+def is_seen(i: Tensor, j: Tensor, queries: int, length: Tensor | int, options: Options) -> Tensor:
     diagonal = i + (length - queries if options.bottom_right else 0)
     seen = (j < length) & (i >= 0)
     if options.left is not None:

@@ -67,7 +67,9 @@ def forward_arguments(
         )
     if mask not in (None, "additive", "boolean"):
         raise ValueError(f"mask must be additive or boolean, not {mask!r}")
-    batch, heads, kv_heads, queries, keys, size = shape if len(shape) == 6 else (shape[dim] for dim in (0, 1, 1, 2, 2, 3))
+    batch, heads, kv_heads, queries, keys, size = (
+        shape if len(shape) == 6 else (shape[dim] for dim in (0, 1, 1, 2, 2, 3))
+    )
     query, key = (batch, heads, queries, size), (batch, kv_heads, keys, size)
     arrange(query, key, key, None, None, True)
     options = gather_options(dropout_p, is_causal, None, causal_align, window, softcap, tf32=False)

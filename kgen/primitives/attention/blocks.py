@@ -73,18 +73,22 @@ def team_rows(block, TEAM: gl.constexpr, row, sizes):
 
 
 @gluon.jit
-def team_tiles(block, rows, rules, KEYS: gl.constexpr):
-    """The first and the last of the block's tiles that these rows need."""
-    first, end = keys_seen(block.band, rows.first, rows.end, rules)
-    first_tile = gl.minimum((first - block.first) // KEYS, block.tiles - 1)
-    return first_tile, gl.maximum(gl.minimum(gl.cdiv(end - block.first, KEYS), block.tiles) - 1, first_tile)
+def team_tiles(block, rows, rules, TEAMS: gl.constexpr, KEYS: gl.constexpr):
+    """The first and the last of the block's tiles that a team needs. Only in a tall block can it spare any."""
+    first_tile, last_tile = 0, block.tiles - 1
+    if TEAMS * TEAM_ROWS > KEYS:
+        first, end = keys_seen(block.band, rows.first, rows.end, rules)
+        end = gl.where(rows.first < rows.end, end, 0)  # a team past the last query
+        first_tile = gl.minimum((first - block.first) // KEYS, last_tile)
+        last_tile = gl.maximum(gl.minimum(gl.cdiv(end - block.first, KEYS) - 1, last_tile), first_tile)
+    return first_tile, last_tile
 
 
 @gluon.jit
-def take_keys(ring, step, block, tile, rules):
+def take_keys(ring, step, start, band, rules):
     """Tiles of K or V, with zeros past the batch entry's length."""
     tiles = hopper.take(ring, step)
     if rules.lengths is not None:
         for i in gl.static_range(len(tiles)):
-            hopper.zero_rows_from(tiles[i], block.band.length - block.first - tile * tiles[i].shape[0])
+            hopper.zero_rows_from(tiles[i], band.length - start)
     return tiles

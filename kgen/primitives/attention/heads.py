@@ -89,7 +89,9 @@ def row_number(rows, sizes):
 @triton.jit
 def pointers(operand, group, head, row, column):
     start = operand.ptr + offset(group.batch + (head,), operand.strides)
-    return start + tl.cast(row, tl.int64) * (operand.row_stride >> 1) + column.to(tl.int64) * (operand.column_stride >> 1)
+    return (
+        start + tl.cast(row, tl.int64) * (operand.row_stride >> 1) + column.to(tl.int64) * (operand.column_stride >> 1)
+    )
 
 
 @triton.jit

@@ -120,8 +120,15 @@ def release(ring, step):
 
 
 @gluon.jit
+def keep_order(ring, step):
+    """Waits again for a step that has arrived. ptxas would hoist a later wait for the tensor cores above earlier
+    arithmetic, and so undo their overlap, but it moves nothing across this."""
+    take(ring, step)
+
+
+@gluon.jit
 def pass_over(rings, first, end):
-    """For steps that only other teams need."""
+    """Releases steps that only other teams need."""
     for step in range(first, end):
         for i in gl.static_range(len(rings)):
             take(rings[i], step)

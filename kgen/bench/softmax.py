@@ -1,46 +1,26 @@
-"""Other implementations of kgen's operators. Each takes the operator's own arguments, and gives a call to time."""
+"""The lineups of softmax, log_softmax and logsumexp."""
 
 import importlib
-import importlib.util
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import kgen
-from kgen.autotune import Operator
-from kgen.dtypes import short_name
-
-Run = Callable[[], Any]
-Prepare = Callable[..., Run | None]
-"""Gives None for arguments that the peer does not support."""
+from kgen.autotune import Operator, Workload
+from kgen.autotune.accuracy import Expectation, as_tuple
+from kgen.bench.lineup import Judge, Lineup, Peer, Run, Verdict, compiled
+from kgen.ops.softmax import OPERATORS
 
 
-@dataclass(frozen=True)
-class Peer:
-    prepare: Prepare
-    package: str = "torch"
-    compiles_ahead: bool = False
-    """It compiles into a disk cache, and keeps no timings, so other processes can warm it up."""
-
-    @property
-    def is_installed(self) -> bool:
-        return importlib.util.find_spec(self.package) is not None
-
-
-def ours(operator: Operator, args: list[Any]) -> Run:
-    """Through the public function where there is one, so that its host time counts."""
+def _ours(operator: Operator, *args: Any) -> Run:
     function = getattr(kgen, operator.name, None)
     return partial(function, *args[:2]) if function else partial(operator, *args)
 
 
-def limit(operator: Operator, args: list[Any]) -> tuple[str, Run]:
-    """The plainest torch kernel that moves as many bytes."""
-    first, second = args[:2]
+def _limit(operator: Operator, first: Tensor, second: Any, *rest: Any) -> tuple[str, Run]:
     if operator.name == "logsumexp":
         return "sum", first.sum
     if isinstance(second, Tensor) and second.shape == first.shape:
@@ -48,13 +28,13 @@ def limit(operator: Operator, args: list[Any]) -> tuple[str, Run]:
     return "copy", partial(torch.empty_like(first).copy_, first)
 
 
-def peers_of(operator: Operator) -> Mapping[str, Peer]:
-    function = _TORCH.get(operator.name, operator.reference)
-    return {
-        "torch": Peer(partial(_eager, operator.name, function)),
-        "torch.compile": Peer(partial(_compiled, function), compiles_ahead=True),
-        **_OTHERS.get(operator.name, {}),
-    }
+def _judge(operator: Operator, *args: Any) -> Judge:
+    def judge(result: Any, slack: float) -> Verdict:
+        parts = operator.sample(args, as_tuple(result))
+        faults = (Expectation(operator.reference, part).fault(outputs, slack) for part, outputs in parts)
+        return Verdict(next(filter(None, faults), None))
+
+    return judge
 
 
 def _softmax(x: Tensor, dim: int, *defaults: None) -> Tensor:
@@ -78,19 +58,12 @@ def _log_softmax_backward(y: Tensor, dy: Tensor, dim: int, dtype: torch.dtype) -
 
 
 def _eager(name: str, function: Callable[..., Tensor], *args: Any) -> Run:
-    """Called as `ours` is: with no wrapper where torch has the public function."""
+    """Called as kgen's is: with no wrapper where torch has the public function."""
     return partial(getattr(torch, name), *args[:2]) if hasattr(torch, name) else partial(function, *args)
 
 
 def _compiled(function: Callable[..., Tensor], *args: Any) -> Run | None:
-    if not args[0].is_cuda:
-        return None
-    # Inductor may time its own configs. What it found while other processes kept the GPU busy must not be kept.
-    options: Any = {"autotune_local_cache": False}
-    # Its own code object for each case, or Dynamo would stop compiling after eight of them.
-    name = f"{function.__name__}_{short_name(args[0].dtype)}_{'x'.join(map(str, args[0].shape))}"
-    copy = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
-    return partial(torch.compile(copy, dynamic=False, fullgraph=True, options=options), *args)
+    return partial(compiled(function, *args), *args) if args[0].is_cuda else None
 
 
 def _flag_gems(x: Tensor, dim: int, *defaults: None) -> Run | None:
@@ -117,3 +90,24 @@ _OTHERS = {
         "Liger": Peer(_liger, "liger_kernel", compiles_ahead=True),
     },
 }
+
+
+def _lineup(operator: Operator) -> Lineup:
+    function = _TORCH.get(operator.name, operator.reference)
+    # fp16 runs as bf16 does, and would only make the run longer. So would more dtypes for what is not softmax.
+    dtypes = (torch.bfloat16, torch.float32) if operator.name == "softmax" else (torch.bfloat16,)
+    return Lineup(
+        ours=partial(_ours, operator),
+        limit=partial(_limit, operator),
+        peers={
+            "torch": Peer(partial(_eager, operator.name, function)),
+            "torch.compile": Peer(partial(_compiled, function), compiles_ahead=True),
+            **_OTHERS.get(operator.name, {}),
+        },
+        judge=partial(_judge, operator),
+        is_case=lambda workload: workload.dtype in dtypes,
+        host_workload=Workload((8, 128), torch.float32),
+    )
+
+
+LINEUPS = {operator.name: _lineup(operator) for operator in OPERATORS}

@@ -1,0 +1,196 @@
+"""The lineups of attention. Its backward pass is timed with the forward one, through autograd, as in training."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+import kgen
+from kgen.autotune import Workload
+from kgen.bench.lineup import Judge, Lineup, Peer, Run, Verdict, compiled
+from kgen.ops.attention import references
+from kgen.ops.attention.options import Options
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Below so many operations to a byte, an H100 waits for memory.
+RIDGE = 250
+MATMUL_SIZE = 4096
+SCORES_AT_ONCE = 1 << 25
+
+
+def _timed(make: Callable[..., Attend | None], *args: Any) -> Run | None:
+    """A forward case has seven arguments, and in a backward case dout comes next."""
+    if (attend := make(*args[:5], args[6])) is None:
+        return None
+    if len(args) == 7:
+        return partial(attend, *args[:3])
+    leaves = [tensor.detach().requires_grad_() for tensor in args[:3]]
+    return lambda: (out := attend(*leaves), *torch.autograd.grad(out, leaves, args[7]))
+
+
+def _kgen(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, lengths: Tensor | None, options: Options) -> Attend:
+    return partial(
+        kgen.attention,
+        attn_mask=mask,
+        dropout_p=options.dropout_p,
+        enable_gqa=True,
+        causal_align="bottom_right" if options.bottom_right else "top_left",
+        window=None if options.left is None and options.right is None else (options.left, options.right),
+        softcap=options.softcap,
+        kv_lengths=lengths,
+    )
+
+
+def _seen(queries: int, keys: int, options: Options, device: torch.device) -> Tensor:
+    i, j = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
+    return references.is_seen(i, j, queries, keys, options)
+
+
+def _sdpa(
+    backend: SDPBackend | None, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Any, options: Options
+) -> Attend | None:
+    """A band that is not plainly causal becomes a mask. kv_lengths are full, and need none."""
+    is_causal = (options.left, options.right, options.bottom_right) == (None, 0, False) and mask is None
+    if not is_causal and (options.left, options.right) != (None, None):
+        seen = _seen(q.shape[-2], k.shape[-2], options, q.device)
+        hidden = -math.inf if mask is None or mask.is_floating_point() else False
+        mask = (q.new_zeros(()) if mask is None else mask).where(seen, hidden)
+    given = mask, options.dropout_p, is_causal, q.shape[1] != k.shape[1]
+    if options.softcap or (backend and not (q.is_cuda and _CAN_USE[backend](cuda.SDPAParams(q, k, v, *given)))):
+        return None
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with nullcontext() if backend is None else sdpa_kernel(backend):
+            return scaled_dot_product_attention(q, k, v, *given[:3], enable_gqa=given[3])
+
+    return attend
+
+
+_CAN_USE: dict[SDPBackend, Callable[[Any], bool]] = {
+    SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention,
+    SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
+    SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention,
+}
+
+
+def _call_flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any) -> Any:
+    return flex_attention(q, k, v, score_mod, block_mask, enable_gqa=True)
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Any, options: Options) -> Attend | None:
+    if not q.is_cuda or options.dropout_p:
+        return None
+    queries, keys, softcap = q.shape[-2], k.shape[-2], options.softcap
+
+    def score_mod(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        if softcap:
+            score = softcap * torch.tanh(score / softcap)
+        if mask is None:
+            return score
+        return (
+            score + mask[batch, 0, i, j] if mask.is_floating_point() else score.where(mask[batch, 0, i, j], -math.inf)
+        )
+
+    def mask_mod(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return references.is_seen(i, j, queries, keys, options)
+
+    has_band = (options.left, options.right) != (None, None)
+    block_mask = create_block_mask(mask_mod, None, None, queries, keys, q.device) if has_band else None
+    return partial(compiled(_call_flex, q, k), score_mod=score_mod, block_mask=block_mask)
+
+
+def _limit(*args: Any) -> tuple[str, Run]:
+    """A matmul of as many operations as the visible scores need, or a copy of as many bytes if that takes longer."""
+    q, k, v = args[:3]
+    products, passes = (2, 1) if len(args) == 7 else (7, 3)
+    scores = int(_seen(q.shape[-2], k.shape[-2], args[6], q.device).sum()) * q.shape[:2].numel()
+    operations, moved = 2 * products * scores * q.shape[-1], passes * (2 * q.nbytes + k.nbytes + v.nbytes)
+    if operations < RIDGE * moved:
+        source = q.new_empty(moved // 2 // q.element_size())
+        return "copy", partial(torch.empty_like(source).copy_, source)
+    left, right = (
+        q.new_empty(rows, MATMUL_SIZE).normal_() for rows in (operations // (2 * MATMUL_SIZE**2), MATMUL_SIZE)
+    )
+    return "matmul", partial(torch.matmul, left, right.T)
+
+
+def _last_group(tensor: Tensor, kv_heads: int) -> Tensor:
+    return tensor[-1:, -max(1, tensor.shape[1] // kv_heads) :]
+
+
+def _exact(args: Sequence[Any]) -> list[Tensor]:
+    """The output and gradients of the last group of heads in float64, by autograd, some queries at a time."""
+    kv_heads, mask, lengths, options = args[1].shape[1], args[3], args[4], args[6]
+    q, k, v = (_last_group(tensor, kv_heads).double().requires_grad_(len(args) > 7) for tensor in args[:3])
+    fixed = None if mask is None else _last_group(mask, kv_heads), None if lengths is None else lengths[-1:], None
+    step, outs = max(1, SCORES_AT_ONCE // (q.shape[1] * k.shape[2])), []
+    for start in range(0, q.shape[2], step):
+        queries = slice(start, start + step)
+        out = references.forward(q, k, v, *fixed, options, references.Region(queries=queries))[0]
+        if len(args) > 7:
+            out.backward(_last_group(args[7], kv_heads)[:, :, queries].double())
+        outs.append(out.detach())
+    return [torch.cat(outs, 2), *(tensor.grad for tensor in (q, k, v) if tensor.grad is not None)]
+
+
+def _judge(*args: Any) -> Judge:
+    if args[6].dropout_p:
+        return lambda result, slack: Verdict(None)  # each draws its own. The tuner has checked kgen's.
+    exact, kv_heads = _exact(args), args[1].shape[1]
+    rounding = torch.finfo(args[0].dtype).eps * (32 if args[0].dtype == torch.float32 else 2)
+
+    def judge(result: Any, slack: float) -> Verdict:
+        errors: dict[str, float] = {}
+        results = [result] if isinstance(result, Tensor) else result
+        for name, actual, wanted in zip(["out", "dq", "dk", "dv"], results, exact, strict=False):
+            error, size = (_last_group(actual.detach(), kv_heads) - wanted).abs(), wanted.abs().mean()
+            errors |= {f"mean {name}": float(error.mean() / size), f"largest {name}": float(error.max() / size)}
+            if not error.mean() <= slack * rounding * size:
+                return Verdict(f"its {name} is off by {error.mean() / size:.2g} of its size")
+        return Verdict(None, errors)
+
+    return judge
+
+
+def _topic(workload: Workload) -> str:
+    if "mask" in workload.options:
+        return "with a mask"
+    if workload.options.keys() & {"window", "softcap"}:
+        return "with a window or a softcap"
+    return "decoding" if workload.shape[-3] == 1 and len(workload.shape) == 6 else "prefill"
+
+
+def _lineup(topic: Callable[[Workload], str]) -> Lineup:
+    def ours(*args: Any) -> Any:
+        return _timed(_kgen, *args)
+
+    backends = {
+        "SDPA": None,
+        "cuDNN": SDPBackend.CUDNN_ATTENTION,
+        "Flash-2": SDPBackend.FLASH_ATTENTION,
+        "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    }
+    peers = {name: Peer(partial(_timed, partial(_sdpa, backend))) for name, backend in backends.items()}
+    return Lineup(
+        ours=ours,
+        limit=_limit,
+        peers=peers | {"Flex": Peer(partial(_timed, _flex), compiles_ahead=True)},
+        judge=_judge,
+        is_case=lambda work: work.dtype == (torch.float16 if "mask" in work.options else torch.bfloat16),
+        host_workload=Workload((1, 4, 4, 1, 128, 64), torch.bfloat16),
+        topic=topic,
+    )
+
+
+LINEUPS = {
+    "attention": _lineup(_topic),
+    "attention.backward": _lineup(lambda workload: f"{_topic(workload)}, timed with the forward pass"),
+}

@@ -1,0 +1,65 @@
+"""Who runs on an operator's cases, and how their results are judged."""
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from kgen.autotune import Workload
+
+Run = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Peer:
+    prepare: Callable[..., Run | None]
+    """Takes the operator's own arguments, and gives a call to time, or None if the peer does not support them."""
+    package: str = "torch"
+    compiles_ahead: bool = False
+    """It compiles into a disk cache, and keeps no timings, so other processes can warm it up."""
+
+    @property
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.package) is not None
+
+
+class Verdict(NamedTuple):
+    fault: str | None
+    errors: Mapping[str, float] = {}
+    """Against float64, by name, where kgen promises to stay near a peer's."""
+
+
+Judge = Callable[[Any, float], Verdict]
+"""Takes a result, and how many times the usual error it may have."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lineup:
+    """The functions take the operator's own arguments."""
+
+    ours: Callable[..., Run]
+    """Through the public function where there is one, so that its host time counts."""
+    limit: Callable[..., tuple[str, Run]]
+    """The plainest torch kernel that does as much work, and its name."""
+    peers: Mapping[str, Peer]
+    judge: Callable[..., Judge]
+    is_case: Callable[[Workload], bool]
+    """Which of the operator's workloads to measure unless told."""
+    host_workload: Workload
+    """So small that the GPU keeps up with the host."""
+    topic: Callable[[Workload], str] = field(default=lambda workload: "")
+    """Cases of one topic share a table and its means."""
+
+
+def compiled(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """`torch.compile` of the function, for these arguments alone."""
+    # Inductor may time its own configs. What it found while other processes kept the GPU busy must not be kept.
+    options: Any = {"autotune_local_cache": False}
+    # Its own code object for each case, or Dynamo would stop compiling after eight of them.
+    name = "_".join([function.__name__, *(str(arg.shape) + str(arg.dtype) for arg in args if torch.is_tensor(arg))])
+    name = "".join(letter if letter.isalnum() else "_" for letter in name)
+    copy = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
+    return torch.compile(copy, dynamic=False, fullgraph=True, options=options)
