@@ -9,11 +9,21 @@ from kgen.autotune import Workload
 from kgen.autotune.ahead import Job
 from kgen.ops.registry import operator_named, operators
 
+EVERYTHING = {"window": (90, 2), "causal_align": "bottom_right", "softcap": 9.0, "dropout_p": 0.1, "kv_lengths": True}
+ATTENTION = [
+    Workload((2, 6, 2, 197, 333, 64), torch.bfloat16, options={"is_causal": True}),
+    Workload((2, 2, 2, 131, 77, 104), torch.float16, options={"mask": "additive", **EVERYTHING}),
+    Workload((3, 3, 1, 3, 1001, 40), torch.float16, options={"mask": "boolean", "kv_lengths": True}),
+    Workload((1, 2, 1, 37, 45, 19), torch.float32, options={"mask": "additive"}),
+]
+ROWS = [Workload(shape, dtype, dim) for dtype in FLOATS for shape, dim in RAGGED + RAGGED_ON_GPU]
+
 for operator in map(operator_named, sys.argv[1:] or operators()):
-    for dtype in FLOATS:
-        variants = []
-        for shape, dim in RAGGED + RAGGED_ON_GPU:
-            args = Job(operator, Workload(shape, dtype, dim)).task().random_arguments()
-            variants += [candidate.variant for candidate, _ in forced(operator, *args)]
+    variants = []
+    for workload in ATTENTION if operator.name.startswith("attention") else ROWS:
+        args = Job(operator, workload).task().random_arguments()
+        if operator.name == "attention.backward":
+            args[-1] = workload.options.get("mask") == "additive"
+        variants += [candidate.variant for candidate, _ in forced(operator, *args)]
         torch.cuda.synchronize()
-        print(f"{operator.name} {dtype}: {len(variants)} candidates of {len(set(variants))} variants", flush=True)
+    print(f"{operator.name}: {len(variants)} candidates of {sorted(set(variants))}", flush=True)

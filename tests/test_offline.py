@@ -5,10 +5,15 @@ from helpers import ROOT, python
 
 
 @pytest.mark.parametrize(
-    "selection", ["test_launches.py", *(f"test_compiles.py -k {dtype}" for dtype in ("fp16", "bf16", "fp32", "fp64"))]
+    "selection",
+    [
+        "test_launches.py",
+        *(f"test_softmax_compiles.py -k {dtype}" for dtype in ("fp16", "bf16", "fp32", "fp64")),
+        *(f"test_attention_compiles.py -k {words}" for words in ("every_kernel", "not every_kernel")),
+    ],
 )
 def test_offline(selection):
-    name, *options = selection.split()
+    name, *options = selection.split(maxsplit=2)
     env = {"KGEN_TEST_OFFLINE": "1", "TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": "-1"}
     result = python(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/offline/{name}", *options, env=env, cwd=ROOT

@@ -18,7 +18,7 @@ REPEATS = 40
 FIRST_HEAT, HOPELESS = 5, 5
 # Peers are held to a looser standard than kgen: only a plainly wrong one is left out.
 PEER_SLACK = 8
-HOST_CALLS, HOST_REPEATS = 100, 31
+HOST_CALLS, HOST_SECONDS, HOST_REPEATS = 300, 0.01, 31
 
 
 def measure(job: Job, lineup: Lineup) -> Case:
@@ -63,10 +63,11 @@ def host_times(job: Job, lineup: Lineup) -> dict[str, float]:
     for _ in range(HOST_REPEATS):
         for name, run in runs.items():
             torch.cuda.synchronize()
+            calls = min(HOST_CALLS, 1 + int(HOST_SECONDS * 1e6 / timings[name][-1])) if timings[name] else 10
             start = time.perf_counter()
-            for _ in range(HOST_CALLS):
+            for _ in range(calls):
                 run()
-            timings[name].append((time.perf_counter() - start) / HOST_CALLS * 1e6)
+            timings[name].append((time.perf_counter() - start) / calls * 1e6)
     return {name: median(samples) for name, samples in timings.items()}
 
 

@@ -1,4 +1,4 @@
-"""Every variant of every operator, forced, in every dtype."""
+"""Every variant of the softmax family, forced, in every dtype."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ SHAPES = RAGGED + RAGGED_ON_GPU * ON_GPU
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("name", operators())
+@pytest.mark.parametrize("name", [operator.name for operator in family.OPERATORS])
 def test_every_variant_matches_the_reference(name, dtype):
     operator, ran = operators()[name], set()
     for shape, dim in SHAPES:

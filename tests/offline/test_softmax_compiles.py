@@ -1,4 +1,4 @@
-"""Every generated kernel compiles for sm_90."""
+"""Every kernel of the softmax family compiles for sm_90."""
 
 import importlib
 import re
@@ -11,10 +11,11 @@ from kgen.autotune import Workload
 from kgen.autotune.ahead import Job
 from kgen.dtypes import DTYPES
 from kgen.ops.registry import operators
+from kgen.ops.softmax import OPERATORS
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", operators())
+@pytest.mark.parametrize("name", [operator.name for operator in OPERATORS])
 def test_compiles_with_wide_loads_and_no_shuffled_tile(name, dtype):
     calls = {}
     for shape, dim in RAGGED:

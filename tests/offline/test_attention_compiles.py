@@ -1,0 +1,90 @@
+"""Attention's kernels compile, and to what was meant."""
+
+import importlib
+import re
+
+import pytest
+import torch
+from helpers import python
+
+from kgen.autotune import Buffer, Workload
+from kgen.autotune.ahead import Job
+from kgen.autotune.operator import task_for
+from kgen.autotune.operator_task import OperatorTask
+from kgen.dtypes import DTYPES
+from kgen.ops.attention import ATTENTION, ATTENTION_BACKWARD
+from kgen.ops.attention.options import Options
+
+EVERYTHING = {"window": (30, 2), "causal_align": "bottom_right", "softcap": 9.0, "dropout_p": 0.1, "kv_lengths": True}
+
+
+def first_calls(dtype, options):
+    calls = {}
+    for operator, queries, keys in (ATTENTION, 100, 100), (ATTENTION, 1, 1000), (ATTENTION_BACKWARD, 100, 100):
+        args = Job(operator, Workload((2, 4, 2, queries, keys, 64), dtype, options=options)).task().args
+        if operator is ATTENTION_BACKWARD:
+            args = *args[:-1], "mask" in options
+        for candidate in OperatorTask(operator, args, torch.device("cpu")).candidates:
+            for call in candidate.calls:
+                calls.setdefault(call.kernel.__name__, call)
+    return calls
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
+def test_every_kernel_compiles(dtype):
+    options = {"mask": "additive"} | (EVERYTHING if dtype == "fp16" else {})
+    calls = first_calls(getattr(torch, DTYPES[dtype].full_name), options)
+    templates = ["attention", "attention_backward"]
+    templates += [f"{name}_hopper" for name in templates if dtype != "fp32"]
+    modules = [importlib.import_module(f"kgen.generated.{name}_{dtype}") for name in templates]
+    assert set(calls) == {name for module in modules for name in vars(module) if name.endswith(dtype)}
+    for name, call in calls.items():
+        binary = call.compile()
+        wide_load = r"cp\.async\.bulk\.tensor" if "hopper" in name else r"cp\.async\.cg|ld\.global\S*\.v4"
+        assert re.search(wide_load, binary.asm["ptx"]) and binary.metadata.shared <= 232448, name
+
+
+def test_a_growing_cache_compiles_as_its_buckets_do(launches):
+    query, buckets = torch.empty(1, 8, 1, 16, dtype=torch.float16), set()
+    for length in range(480, 560):
+        key, mask = torch.empty(1, 2, length, 16, dtype=torch.float16), torch.empty(1, 1, 1, length, dtype=torch.bool)
+        args = query, key, key, mask, None, None, Options(right=0, bottom_right=True)
+        task = task_for(ATTENTION, args)
+        task.plan(task.candidates[0])(args)
+        buckets.add(task.bucket)
+    splits = {launch.function for launch in launches if "split" in launch.name}
+    assert len(buckets) == 4 and len(splits) == 2, "two sizes, and masks that are aligned or not"
+
+
+def test_descriptors_and_nested_pointers_are_those_of_each_call(launches):
+    def leaves(value):
+        return [leaf for element in value for leaf in leaves(element)] if isinstance(value, tuple) else [value]
+
+    def arguments():
+        tensors = [torch.empty(1, 2, 256, 16, dtype=torch.float16) for _ in range(3)]
+        return *tensors, None, torch.tensor([5]), None, Options()
+
+    task = task_for(ATTENTION, arguments())
+    plan = task.plan(next(candidate for candidate in task.candidates if candidate.variant == "hopper"))
+    for args in arguments(), arguments():
+        out, _ = plan(args)
+        values = leaves(launches[-1].values)
+        assert [id(value.base) for value in values[:4]] == [id(tensor) for tensor in (*args[:3], out)]
+        assert args[4].data_ptr() in values[4:] and not any(isinstance(value, Buffer) for value in values)
+
+
+def test_the_last_configs_fit_a_small_ampere_gpu():
+    script = """
+import torch
+from triton.backends.compiler import GPUTarget
+from kgen.autotune import Workload, ahead, compat
+from kgen.ops.attention import OPERATORS
+
+compat.CompileOnlyDriver(GPUTarget("cuda", 86, 32)).activate()
+for operator in OPERATORS:
+    for size, dtype in (128, torch.float16), (256, torch.float16), (256, torch.float32):
+        task = ahead.Job(operator, Workload((1, 1, 512, size), dtype, options={"mask": "additive"})).task()
+        assert {candidate.variant for candidate in task.candidates} == {"online"}
+        print(*(call.compile().metadata.shared for call in task.candidates[-1].calls))
+"""
+    assert max(map(int, python("-c", script).stdout.split())) <= 101376
