@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
@@ -7,7 +8,7 @@ from helpers import ON_GPU, python
 from test_cache import RECORD, TRIALS, with_key
 
 from kgen.cli import main
-from kgen.cli.options import parse_dtype, parse_shape
+from kgen.cli.options import parse_dtype, parse_option, parse_shape
 from kgen.templates import render
 
 
@@ -49,18 +50,51 @@ def test_bench_reports_kgen_its_peers_and_the_limit(tmp_path):
 
 
 def test_bench_shows_absent_and_wrong_peers(monkeypatch):
-    from kgen.bench import measure
-    from kgen.bench.peers import Peer
+    from kgen.bench.lineup import Peer
+    from kgen.bench.run import LINEUPS
 
     peers = {
         "torch": Peer(lambda x, dim, keepdim: lambda: x.logsumexp(dim)),
         "sloppy": Peer(lambda x, dim, keepdim: lambda: x.amax(dim)),
         "missing": Peer(None, "no_such_package"),
     }
-    monkeypatch.setattr(measure, "peers_of", lambda operator: peers if operator.name == "logsumexp" else {})
+    monkeypatch.setitem(LINEUPS, "logsumexp", replace(LINEUPS["logsumexp"], peers=peers))
+    monkeypatch.setitem(LINEUPS, "logsumexp.backward", replace(LINEUPS["logsumexp.backward"], peers={}))
     lines = kgen("bench", "logsumexp", "--shape", "2x24", "--dtype", "fp32").stdout.splitlines()
     row = next(line for line in lines if line.startswith("fp32 2x24"))
     assert row.split()[-4:-2] == ["wrong", "absent"]
+
+
+@pytest.mark.skipif(ON_GPU, reason="on a GPU its peers take a minute to compile")
+def test_bench_compares_attentions_errors_with_sdpas():
+    report = as_json("bench", "attention", "--shape", "1x2x1x9x20x8", "--dtype", "fp16", "--with", "window=3,0")
+    forward, backward = report["cases"]
+    assert forward["workload"] == "fp16 1x2x1x9x20x8 window=(3,0)" and forward["notes"]["cuDNN"] == "unsupported"
+    assert all(0 < backward["errors"][name]["mean dk"] < 2**-9 for name in ("kgen", "SDPA"))
+
+
+def test_with_no_operator_a_shape_is_for_those_that_take_it():
+    kgen("tune", "--shape", "1x1x4x8", "--dtype", "fp16", "--with", "is-causal")
+    assert [(record["operator"], record["layout"]) for record in as_json("cache", "list")] == [
+        ("attention", "head=8 causal"),
+        ("attention.backward", "head=8 causal"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "text, value",
+    [
+        ("x", True),
+        ("x=false", False),
+        ("x = 50", 50),
+        ("x=1023,0", (1023, 0)),
+        ("x=(none, 0)", (None, 0)),
+        ("x=bottom_right", "bottom_right"),
+        ("x='additive'", "additive"),
+    ],
+)
+def test_options_as_people_type_them(text, value):
+    assert parse_option(text) == ("x", value)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +145,11 @@ def test_dtypes_as_people_type_them():
         ("cache clear", "--yes"),
         ("cache clear --yes --gpu=", "empty"),
         ("--bogus", "--bogus"),
+        ("tune attention --shape 8x300", "batch x heads x length x head size"),
+        ("tune attention --with is_causal", "--with needs --shape"),
+        ("tune softmax --shape 8x3 --with is_causal", "softmax has no option 'is_causal'"),
+        ("explain attention --shape 1x2x3x8 --with window=5", "window must be (left, right)"),
+        ("explain attention --shape 1x2x3x8 --with softcap=", "NAME=VALUE"),
     ],
 )
 def test_errors_are_one_line(args, words):
