@@ -8,11 +8,12 @@ from attention_helpers import assert_close, check, expected, only, qkv, with_gra
 from helpers import DEVICE, ON_GPU, python, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
 
 import kgen
-from kgen.autotune import Workload
+from kgen.autotune import Buffer, Workload
 from kgen.autotune.accuracy import Expectation
 from kgen.autotune.ahead import Job
 from kgen.ops.attention import ATTENTION, ATTENTION_BACKWARD, checking, references
@@ -96,6 +97,31 @@ def test_empty_dimensions(batch, heads, queries, keys, size, value_size):
 @pytest.mark.parametrize("size, value_size", [(1, 256), (255, 3)])
 def test_extreme_head_sizes(untuned, size, value_size):
     check(*qkv(18, 35, size, value_size=value_size))
+
+
+@pytest.mark.parametrize("make, align", [(causal_upper_left, "top_left"), (causal_lower_right, "bottom_right")])
+def test_torchs_causal_biases(untuned, make, align):
+    q, k, v = qkv(6, 9)
+    assert torch.equal(kgen.attention(q, k, v, make(6, 9)), check(q, k, v, is_causal=True, causal_align=align)[0])
+    with pytest.raises(ValueError, match=r"attn_mask is for lengths \(6, 8\)"):
+        kgen.attention(q, k, v, make(6, 8))
+
+
+@pytest.mark.parametrize(
+    "options", [{"scale": 1e-50}, {"scale": torch.tensor(0.0)}, {"scale": 0, "window": (2**70, None)}]
+)
+def test_odd_numbers_are_tuned_and_give_the_mean(options):
+    q, k, v = qkv(1, 5, 96)
+    assert_close(kgen.attention(q, k, v, **options), v.double().mean(-2, keepdim=True))
+
+
+def test_a_long_cache_is_checked_one_key_head_at_a_time():
+    task = Job(ATTENTION, Workload((32, 32, 8, 1, 4096, 128), torch.bfloat16)).task()
+    args, outputs = (
+        [torch.empty(value.shape, device="meta") if isinstance(value, Buffer) else value for value in values]
+        for values in (task.args, task.problem.outputs)
+    )
+    assert [cut[1].shape for cut, _ in ATTENTION.sample(args, outputs)] == [(1, 1, 4096, 128)] * 2
 
 
 def test_nan_stays_in_its_row(untuned):
@@ -189,6 +215,7 @@ def test_autocast_lowers_the_inputs(untuned):
         ({"causal_align": "lower_right"}, ValueError, "causal_align"),
         ({"window": 5}, TypeError, r"window must be \(left, right\)"),
         ({"window": (-1, 0)}, ValueError, "None for no bound"),
+        ({"softcap": 1e39}, ValueError, "softcap must be finite"),
         ({"softcap": 0}, ValueError, "softcap must be positive"),
     ],
 )

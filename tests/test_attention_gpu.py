@@ -11,6 +11,12 @@ import kgen
 pytestmark = needs_gpu
 
 
+@pytest.fixture(autouse=True)
+def leave_memory_for_other_workers():
+    yield
+    torch.cuda.empty_cache()
+
+
 def ours(**options):
     return lambda *tensors: kgen.attention(*tensors, return_lse=True, **options)
 
@@ -43,7 +49,7 @@ def test_float32_follows_the_tf32_setting(monkeypatch):
 @pytest.mark.parametrize("variant", LOOPING)
 @pytest.mark.parametrize("size", [64, 128])
 def test_many_blocks_for_each_processor_repeat_bit_for_bit(variant, size):
-    tensors = qkv(700, 900, size, batch=6, heads=24, kv_heads=12, dtype=torch.bfloat16)
+    tensors = qkv(700, 900, size, batch=6, heads=12, kv_heads=6, dtype=torch.bfloat16)
     lengths = torch.tensor([900, 1, 333, 640, 0, 899], device="cuda")
     options = {"is_causal": True, "causal_align": "bottom_right", "enable_gqa": True, "kv_lengths": lengths}
     with only(variant):

@@ -53,6 +53,17 @@ def test_no_right_candidate_is_an_error_and_no_record(store):
     assert store.records(Filter()) == []
 
 
+def test_inputs_on_which_every_candidate_seems_wrong_are_drawn_again(store):
+    unlucky = torch.empty(100, device=DEVICE).normal_(generator=torch.Generator(DEVICE).manual_seed(0))
+
+    def reference(x):
+        return x * (0 if torch.equal(x.float(), unlucky) else 2)
+
+    operator = Operator("double", describe=describe, variants=[variant("right")], reference=reference)
+    assert torch.equal(operator(unlucky), unlucky * 2)
+    assert {trial.status for trial in store.trials(store.get(1))} <= {"won", "lost", "dropped"}
+
+
 def test_two_launches_share_a_zeroed_workspace_and_a_config():
     def two_steps(problem, first, second):
         n, workspace = problem.x.numel(), Buffer(problem.x.shape, problem.dtype, zeroed=True)

@@ -127,7 +127,7 @@ class KernelTask(Task):
     def summary(self) -> str:
         return " ".join(f"{name}={_as_text(value)}" for name, value in self._in_signature_order().items())
 
-    def testbed(self) -> ScratchCopies:
+    def testbed(self, seed: int) -> ScratchCopies:
         return ScratchCopies([name for tuner in self._autotuners for name in tuner._reset_to_zero])
 
 

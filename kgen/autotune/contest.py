@@ -19,6 +19,8 @@ from kgen.cache.records import Status, Trial
 # Each heat adds this many timings. Then whoever is slower than the leader by this factor is dropped.
 HEATS = ((3, 1.3), (5, 1.1), (12, float("inf")))
 SINGLE_HEAT = ((1, float("inf")),)
+# A result of a few elements can cancel to nearly nothing by chance, and then every candidate seems wrong.
+MOST_SEEDS = 4
 
 
 def hold_contest(task: Task) -> list[Trial]:
@@ -30,22 +32,27 @@ def hold_contest(task: Task) -> list[Trial]:
         trials[index] = Trial(candidates[index].variant, candidates[index].config, status, microseconds, note)
 
     with _loading(candidates, task.device) as errors:
-        testbed, stopwatch = task.testbed(), Stopwatch(task.device)
+        testbed, stopwatch = task.testbed(seed=0), Stopwatch(task.device)
     runs: dict[int, Callable[[], object]] = {}
-    for index, candidate in enumerate(candidates):
-        if errors[index] is None:
-            try:
-                run = testbed.runner(candidate)
-                if fault := testbed.fault(run):
-                    record(index, "wrong", note=fault)
-                else:
-                    runs[index] = run
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                errors[index] = error
-        if (cause := errors[index]) is not None:
-            record(index, "failed", note=describe_error(cause))
+    for seed in range(MOST_SEEDS):
+        if seed:
+            del testbed  # before the next takes its memory
+            testbed = task.testbed(seed)
+        for index, candidate in enumerate(candidates):
+            if errors[index] is None:
+                try:
+                    if fault := testbed.fault(testbed.runner(candidate)):
+                        record(index, "wrong", note=fault)
+                    else:
+                        runs[index] = testbed.runner(candidate)
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:
+                    errors[index] = error
+            if (cause := errors[index]) is not None:
+                record(index, "failed", note=describe_error(cause))
+        if runs or all(errors):
+            break
     if not runs:
         notes = "".join(f"\n  {trial.variant} {trial.config}: {trial.note}" for trial in trials.values())
         raise RuntimeError(f"no candidate of {task.bucket.operator} works on {task.summary()}:{notes}") from errors[0]

@@ -52,15 +52,15 @@ class OperatorTask(Task):
     def plan(self, candidate: Candidate) -> Plan:
         return make_plan(candidate, self.args, self.problem.outputs, self.device)
 
-    def random_arguments(self) -> list[Any]:
+    def random_arguments(self, seed: int = 0) -> list[Any]:
         """From a generator of their own, which leaves torch's random state alone."""
-        generator = torch.Generator(self.device).manual_seed(0)
+        generator = torch.Generator(self.device).manual_seed(seed)
         args = [random_tensor(value, generator) if isinstance(value, Buffer) else value for value in self.args]
         self.operator.condition(*args)
         return args
 
-    def testbed(self) -> "RandomInputs":
-        return RandomInputs(self)
+    def testbed(self, seed: int) -> "RandomInputs":
+        return RandomInputs(self, seed)
 
     def _walk(self, variant: Variant, choose: Choose) -> list[Call]:
         calls: list[Call] = []
@@ -87,9 +87,9 @@ class _Recorder:
 class RandomInputs:
     """The testbed of an operator. The caller's values are not used: zeros or NaN would let anything pass."""
 
-    def __init__(self, task: OperatorTask) -> None:
+    def __init__(self, task: OperatorTask, seed: int) -> None:
         self._task = task
-        self._args = task.random_arguments()
+        self._args = task.random_arguments(seed)
         self._outputs = [allocator_for(buffer, task.device)() for buffer in task.problem.outputs]
         self._parts = [
             (Expectation(task.operator.reference, args), outputs)

@@ -39,7 +39,7 @@ class Task(ABC):
         """None if the variant does not support this call."""
 
     @abstractmethod
-    def testbed(self) -> Testbed: ...
+    def testbed(self, seed: int) -> Testbed: ...
 
     @abstractmethod
     def summary(self) -> str:

@@ -37,10 +37,9 @@ def make_typical(
 
 
 def forward_reference(query: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    """For half types a softcap uses the hardware's tanh, which has 16 good bits. Then lse is not held to float32."""
+    """The lse of half types is held to float16's precision: it comes from the tensor cores and the hardware's tanh."""
     out, lse = references.forward(query, *args)
-    options: Options = args[5]
-    return out, lse.half() if options.softcap is not None and query.element_size() == 2 else lse
+    return out, lse.half() if query.element_size() == 2 else lse
 
 
 def forward_corners(args: Sequence[Any], outputs: Sequence[Tensor]) -> Iterator[Part]:
@@ -62,7 +61,7 @@ def _corners(
     """The first rows of the first group of heads, and the last rows of the last."""
     query, key = args[:2]
     heads, (kv_heads, keys), queries = query.shape[:-2].numel(), key.shape[-3:-1], query.shape[-2]
-    if heads * max(queries, 1) * max(keys, 1) <= SCORES_IN_A_CORNER:
+    if max(heads * queries * keys, *(tensor.numel() for tensor in args[:3])) <= SCORES_IN_A_CORNER:
         yield args, outputs, Region()
         return
     taken = heads if whole_batch else query.shape[-3] // kv_heads

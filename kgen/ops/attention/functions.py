@@ -95,6 +95,10 @@ def _prepare(
     softcap: Any,
     lengths: Any,
 ) -> tuple[list[Any], Shape | None]:
+    bias = None
+    if type(mask).__name__ == "CausalBias":  # of torch.nn.attention.bias: it stands for a mask, and holds none
+        bias, mask, is_causal = mask, None, True
+        causal_align = "bottom_right" if bias.variant.name == "LOWER_RIGHT" else "top_left"
     tensors = [query, key, value, mask, lengths]
     shapes: list[Any] = [None] * len(tensors)
     for place, tensor in enumerate(tensors):
@@ -102,6 +106,10 @@ def _prepare(
             tensors[place] = _dense(_NAMES[place], tensor, query)
             shapes[place] = tensor.shape
     reshapings, leading = arrange(*shapes, flag("enable_gqa", enable_gqa))
+    if bias is not None and (made_for := (bias.seq_len_q, bias.seq_len_kv)) != (query.shape[-2], key.shape[-2]):
+        raise ValueError(
+            f"attn_mask is for lengths {made_for}, but query is {list(query.shape)} and key {list(key.shape)}"
+        )
     if compat.any_autocast() and torch.is_autocast_enabled(query.device.type):
         tensors = _autocast(tensors, torch.get_autocast_dtype(query.device.type))
     if reshapings:

@@ -1,9 +1,15 @@
 """Checks the arguments that are not tensors, and gathers them."""
 
-import math
 from numbers import Real
 from operator import index
 from typing import Any, NamedTuple
+
+from torch import Tensor
+
+# Positions are 32-bit in the kernels, with room for a tag and for a window on either side.
+LONGEST = 1 << 28
+# Between these, a scale, a softcap and their ratio all fit in float32.
+SMALLEST, LARGEST = 1e-18, 1e18
 
 
 class Options(NamedTuple):
@@ -33,8 +39,8 @@ def gather_options(
         raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
     if scale is not None:
         scale = _number("scale", scale)
-    if softcap is not None and (softcap := _number("softcap", softcap)) <= 0:
-        raise ValueError(f"softcap must be positive, or None for no cap, not {softcap}")
+    if softcap is not None and (softcap := _number("softcap", softcap)) < SMALLEST:
+        raise ValueError(f"softcap must be positive ({SMALLEST} at least), or None for no cap, not {softcap}")
     left, right = (None, None) if window is None else _bounds(window)
     if flag("is_causal", is_causal):
         right = 0
@@ -49,10 +55,12 @@ def flag(name: str, value: Any) -> bool:
 
 
 def _number(name: str, value: Any) -> float:
+    if isinstance(value, Tensor) and not value.ndim and not value.requires_grad:
+        value = value.item()
     if type(value) is not float and not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, not {value}")
+    if not abs(float(value)) <= LARGEST:
+        raise ValueError(f"{name} must be finite ({LARGEST} at most), not {value}")
     return float(value)
 
 
@@ -60,7 +68,7 @@ def _bounds(window: Any) -> tuple[int | None, int | None]:
     is_pair = isinstance(window, tuple | list) and len(window) == 2
     if not is_pair or not all(bound is None or hasattr(bound, "__index__") for bound in window):
         raise TypeError(f"window must be (left, right), each an integer or None, not {window!r}")
-    left, right = (None if bound is None else index(bound) for bound in window)
+    left, right = (None if bound is None else min(index(bound), LONGEST) for bound in window)
     if (left or 0) < 0 or (right or 0) < 0:
         raise ValueError(f"window's bounds must be 0 or more, or None for no bound, not {window!r}")
     return left, right

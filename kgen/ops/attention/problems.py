@@ -11,7 +11,7 @@ from kgen.autotune import Buffer, Problem
 from kgen.autotune.buffer import strides_of
 from kgen.dtypes import short_name
 from kgen.ops.attention.layout import Strided, laid_out_as, merge_batch
-from kgen.ops.attention.options import Options
+from kgen.ops.attention.options import LONGEST, SMALLEST, Options
 from kgen.primitives.attention.band import Lengths
 from kgen.primitives.attention.dropout import DRAW_BITS, Dropout
 from kgen.primitives.attention.heads import Sizes
@@ -20,8 +20,6 @@ from kgen.primitives.tiles import tag
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 LARGEST_HEAD = 256
-# Positions are 32-bit in the kernels, with room for a tag and for a window on either side.
-LONGEST = 1 << 28
 # Past these the winner no longer changes, and a longer input should not wait for tuning.
 MOST_GROUPS, MOST_QUERIES, MOST_KEYS, FEWEST_KEYS = 1024, 8192, 32768, 32
 
@@ -110,8 +108,8 @@ def _check(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, lengt
     for name, buffer in ("query", query), ("value", value):
         if buffer.shape[-1] > LARGEST_HEAD:
             raise ValueError(f"attention takes head sizes up to {LARGEST_HEAD}, and the {name}'s is {buffer.shape[-1]}")
-        if buffer.shape[-2] > LONGEST:
-            raise ValueError(f"attention takes lengths up to {LONGEST}, and the {name}'s is {buffer.shape[-2]}")
+    if (longest := max(key.shape[-2], query.shape[-2] * query.shape[-3] // max(key.shape[-3], 1))) > LONGEST:
+        raise ValueError(f"attention takes up to {LONGEST} keys, or queries for each key head, not {longest}")
 
 
 def _problem(
@@ -136,13 +134,13 @@ def _problem(
 
     scale = options.scale_for(head_size)
     is_additive = mask is not None and mask.dtype.is_floating_point
-    unscaled = query.dtype != torch.float32 and scale > 0 and not is_additive and options.softcap is None
+    unscaled = query.dtype != torch.float32 and scale >= SMALLEST and not is_additive and options.softcap is None
     rules = Rules(
         scale=scale,
         softcap=options.softcap,
         mask=strided_mask and strided_mask.operand(),
-        left=None if options.left is None else tag(min(options.left, LONGEST)),
-        right=None if options.right is None else tag(min(options.right, LONGEST)),
+        left=None if options.left is None else tag(options.left),
+        right=None if options.right is None else tag(options.right),
         lengths=strided_lengths and Lengths(lengths, tuple(map(tag, strided_lengths.strides[:-3]))),
         dropout=seed and Dropout(seed, tag(dropout_threshold(options)), options.boost),
         BOTTOM_RIGHT=constexpr(options.bottom_right),
@@ -193,7 +191,7 @@ def _layout(shape: Sizes, rules: Rules, tensors: Mapping[str, Strided], mask: St
         "bottom_right": rules.BOTTOM_RIGHT.value,
         "softcap": rules.softcap is not None,
         "dropout": rules.dropout is not None,
-        "scale<=0": rules.scale <= 0,
+        "scale<=0": rules.scale < SMALLEST,
         "tf32": rules.TF32.value,
     }
     if rules.lengths is not None:

@@ -43,7 +43,8 @@ class _Tile:
         region: Region,
     ) -> None:
         self._dtype, self._options = query.dtype, options
-        self.scale, self.group = options.scale_for(query.shape[-1]), query.shape[-3] // max(key.shape[-3], 1)
+        self._heads = key.shape[-3], query.shape[-3] // max(key.shape[-3], 1)
+        self.scale = options.scale_for(query.shape[-1])
         queries, keys = query.shape[-2], key.shape[-2]
         i = torch.arange(queries, device=query.device)[region.queries, None]
         j = torch.arange(keys, device=query.device)[None, region.keys]
@@ -54,10 +55,7 @@ class _Tile:
 
         unseen = ~seen.any(-2)[..., None]
         self.q = query[..., region.queries, :]
-        self.k, self.v = (
-            tensor[..., region.keys, :].masked_fill(unseen, 0).repeat_interleave(self.group, -3)
-            for tensor in (key, value)
-        )
+        self.k, self.v = (tensor[..., region.keys, :].masked_fill(unseen, 0) for tensor in (key, value))
         self.capped = self.product(self.q, self.k.mT) * self.scale
         if options.softcap is not None:
             self.capped = options.softcap * torch.tanh(self.capped / options.softcap)
@@ -68,7 +66,15 @@ class _Tile:
         self.scores = scores.where(seen, -math.inf)
 
     def product(self, left: Tensor, right: Tensor) -> Tensor:
-        return self._factor(left) @ self._factor(right)
+        """Of a tensor for each query head and one for each key head."""
+        return (self._packed(left) @ self._factor(right)).reshape(*left.shape[:-1], right.shape[-1])
+
+    def per_key(self, tile: Tensor, rows: Tensor) -> Tensor:
+        """tile.T @ rows, summed over each group."""
+        return self._packed(tile).mT @ self._packed(rows)
+
+    def _packed(self, tensor: Tensor) -> Tensor:
+        return self._factor(tensor).unflatten(-3, self._heads).flatten(-3, -2)
 
     def dropped(self, tile: Tensor) -> Tensor:
         return tile if self.kept is None else tile.where(self.kept, 0) * self._options.boost
@@ -129,8 +135,7 @@ def backward(
     tile, _, _, dproducts = gradients(region._replace(keys=ALL))
     dq = tile.product(dproducts, tile.k) * tile.scale
     tile, p, ds, dproducts = gradients(region._replace(queries=ALL))
-    per_head = tile.product(dproducts.mT, tile.q) * tile.scale, tile.product(tile.dropped(p).mT, dout)
-    dk, dv = (gradient.unflatten(-3, (key.shape[-3], tile.group)).sum(-3) for gradient in per_head)
+    dk, dv = tile.per_key(dproducts, tile.q) * tile.scale, tile.per_key(tile.dropped(p), dout)
     dmask = [ds.sum_to_size(*mask.shape[:-1], ds.shape[-1]).to(mask.dtype)] if wants_dmask and mask is not None else []
     return dq.to(query.dtype), dk.to(query.dtype), dv.to(query.dtype), *dmask
 

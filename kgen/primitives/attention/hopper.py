@@ -20,6 +20,7 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 team_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 TEAM_ROWS = gl.constexpr(64)
+SIXTEEN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 class Ring(NamedTuple):
@@ -142,10 +143,9 @@ def zero_rows_from(tile, first):
     Every team does this before it reads the tile, and all write the same values.
     """
     if first < tile.shape[0]:
-        layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
         for start in gl.static_range(0, gl.constexpr(tile.shape[0]), 16):
-            part, row = tile.slice(start, 16), start + gl.arange(0, 16, gl.SliceLayout(1, layout))
-            part.store(gl.where(row[:, None] < first, part.load(layout), 0.0).to(tile.dtype))
+            part, row = tile.slice(start, 16), start + gl.arange(0, 16, gl.SliceLayout(1, SIXTEEN_ROWS))
+            part.store(gl.where(row[:, None] < first, part.load(SIXTEEN_ROWS), 0.0).to(tile.dtype))
         hopper.fence_async_shared()
         team_barrier()
 
