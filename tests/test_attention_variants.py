@@ -77,7 +77,7 @@ def test_bands(looping, options, more_queries):
     [(2, 5, "top_left", [1, 2]), (2, 5, "bottom_right", [4, 5]), (5, 2, "bottom_right", [0, 0, 0, 1, 2])],
 )
 def test_causal_alignment(variant, queries, keys, align, counts):
-    q, k, v = qkv(queries, keys, heads=4)
+    q, k, v = qkv(queries, keys, heads=32 if ON_GPU else 4)  # so few gradients can all cancel by chance
     _, lse, dq, *_ = check(q, k, v, is_causal=True, causal_align=align)
     one_hot = torch.eye(keys, 16, dtype=q.dtype, device=DEVICE).expand_as(v)
     assert (kgen.attention(q, k, one_hot, is_causal=True, causal_align=align)[0, 0] > 0).sum(-1).tolist() == counts

@@ -88,3 +88,12 @@ for operator in OPERATORS:
         print(*(call.compile().metadata.shared for call in task.candidates[-1].calls))
 """
     assert max(map(int, python("-c", script).stdout.split())) <= 101376
+
+
+@pytest.mark.parametrize("strides", [(0, 400, 1, 20), (0, 0, 0, 0)], ids=str)
+def test_strides_of_zero_beside_strided_rows_compile(strides):
+    tensor = Buffer((2, 2, 20, 20), torch.float16, strides=strides)
+    inputs = tensor, tensor, tensor, tensor, Buffer((1,), torch.int32), None, Options()
+    forward = OperatorTask(ATTENTION, inputs, torch.device("cpu"))
+    backward = OperatorTask(ATTENTION_BACKWARD, (*inputs, tensor, None, *forward.problem.outputs, True), forward.device)
+    assert all(call.compile() for task in (forward, backward) for call in task.candidates[-1].calls)

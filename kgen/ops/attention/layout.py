@@ -33,8 +33,10 @@ class Strided(NamedTuple):
         return "a" if self.is_aligned else "u" if self.has_dense_rows else "s"
 
     def operand(self) -> Operand:
-        *outer, row = (tag(stride, self.is_aligned) for stride in self.strides[:-1])
-        return Operand(self.buffer, tuple(outer), row, UNIT_STRIDE if self.has_dense_rows else tag(self.strides[-1]))
+        # A stride of 0 is tagged as aligned. Otherwise it would be a 1, which Triton 3.6 loses in a nested tuple.
+        is_aligned = self.is_aligned
+        *outer, row, column = (tag(stride, is_aligned or not stride) for stride in self.strides)
+        return Operand(self.buffer, tuple(outer), row, UNIT_STRIDE if self.has_dense_rows else column)
 
 
 def merge_batch(shape: Sequence[int], buffers: Mapping[str, Buffer]) -> tuple[list[int], dict[str, Strided]]:

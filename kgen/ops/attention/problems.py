@@ -141,7 +141,7 @@ def _problem(
         mask=strided_mask and strided_mask.operand(),
         left=None if options.left is None else tag(options.left),
         right=None if options.right is None else tag(options.right),
-        lengths=strided_lengths and Lengths(lengths, tuple(map(tag, strided_lengths.strides[:-3]))),
+        lengths=strided_lengths and Lengths(lengths, strided_lengths.operand().strides[:-1]),
         dropout=seed and Dropout(seed, tag(dropout_threshold(options)), options.boost),
         BOTTOM_RIGHT=constexpr(options.bottom_right),
         MASK_PER_KEY=constexpr(strided_mask is not None and _serves_a_group(strided_mask, group)),
