@@ -31,13 +31,13 @@ class Space(NamedTuple):
     """The queries of a whole group."""
     keys: int
     crowded: bool
-    """A mask or dropout takes registers too."""
+    """A mask, dropout or a softcap takes registers too."""
 
     @classmethod
     def of(cls, problem: AttentionProblem) -> "Space":
         width = padded(max(problem.shape.HEAD.value, problem.shape.VALUE_HEAD.value))
         groups, queries, keys = map(problem.bucket, ("groups", "queries", "keys"))
-        crowded = problem.rules.mask is not None or problem.rules.dropout is not None
+        crowded = any(rule is not None for rule in (problem.rules.mask, problem.rules.dropout, problem.rules.softcap))
         return cls(problem.dtype, width, groups, padded(queries * problem.group), keys, crowded)
 
     @property
@@ -104,7 +104,9 @@ def hopper(space: Space) -> list[Config]:
 
 
 def dq_hopper(space: Space) -> list[Config]:
-    return _gluon(("TEAMS", "KEYS", "STAGES", "AHEAD"), _by_width(space, [(2, 128, 3, 2)], [(2, 128, 2, 1)], []))
+    narrow = [(2, 64, 4, 1)] * space.crowded
+    shapes = _by_width(space, [*narrow, (2, 128, 3, 2)], [*narrow, (2, 128, 2, 1)], [])
+    return _gluon(("TEAMS", "KEYS", "STAGES", "AHEAD"), shapes)
 
 
 def dkv_hopper(space: Space) -> list[Config]:

@@ -42,7 +42,7 @@ def capped(products, rules):
 
 @triton.jit
 def through_cap(gradient, capped_scores, rules):
-    """Takes a gradient back through the softcap."""
+    """Takes a gradient back through the softcap. Applied to a factor of it early, it frees the scores' registers."""
     if rules.softcap is not None:
         tanh = capped_scores * (1 / rules.softcap)
         gradient = gradient * (1 - tanh * tanh)
