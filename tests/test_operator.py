@@ -9,7 +9,7 @@ from kernels import BLOCKS, accumulate, by_blocks, double
 from triton import Config
 
 import kgen
-from kgen.autotune import Buffer, Operator, Problem, Variant, autotune, contest, selection
+from kgen.autotune import Buffer, Operator, Problem, Variant, autotune, selection
 from kgen.autotune.accuracy import Expectation
 from kgen.autotune.operator import task_for
 from kgen.cache.records import Filter
@@ -122,7 +122,7 @@ def test_clear_losers_get_fewer_timings(monkeypatch, store):
         def sample(self, runs, repeats, reset):
             return {index: [[12.0, 50.0, 10.0, 10.5][index]] * repeats for index in runs}
 
-    monkeypatch.setattr(contest, "Stopwatch", Scripted)
+    monkeypatch.setattr("kgen.autotune.task.Stopwatch", Scripted)
     doubler(variant("a"), variant("b"))(randn(100))
     assert [(t.variant, t.status, t.microseconds, t.note) for t in store.trials(store.get(1))] == [
         ("b", "won", 10.0, ""),

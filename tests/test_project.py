@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "autotune": {"torch", "triton", "dtypes", "cache"},
     "ops": {"torch", "triton", "dtypes", "autotune", "primitives", "generated"},
     "bench": {"torch", "triton", "dtypes", "autotune", "ops"},
+    "serving": {"torch", "triton", "dtypes", "cache", "autotune", "ops"},
 }
 
 

@@ -13,7 +13,6 @@ from kgen.autotune.candidates import Candidate
 from kgen.autotune.device import made_current
 from kgen.autotune.task import Task
 from kgen.autotune.threads import submit
-from kgen.autotune.timing import Stopwatch
 from kgen.cache.records import Status, Trial
 
 # Each heat adds this many timings. Then whoever is slower than the leader by this factor is dropped.
@@ -32,7 +31,7 @@ def hold_contest(task: Task) -> list[Trial]:
         trials[index] = Trial(candidates[index].variant, candidates[index].config, status, microseconds, note)
 
     with _loading(candidates, task.device) as errors:
-        testbed, stopwatch = task.testbed(seed=0), Stopwatch(task.device)
+        testbed, stopwatch = task.testbed(seed=0), task.stopwatch()
     runs: dict[int, Callable[[], object]] = {}
     for seed in range(MOST_SEEDS):
         if seed:

@@ -13,6 +13,7 @@ import triton
 from kgen.autotune.candidates import Candidate, Walk, all_candidates
 from kgen.autotune.device import identify
 from kgen.autotune.source import digest, source_digest
+from kgen.autotune.timing import Stopwatch
 from kgen.cache.records import Bucket, Key
 
 
@@ -33,6 +34,8 @@ class Task(ABC):
     bucket: Bucket
     variant_names: Sequence[str]
     has_reference: bool
+    max_trials: int | None = None
+    """A search tries no more candidates than this."""
 
     @abstractmethod
     def walk(self, variant: str) -> Walk | None:
@@ -44,6 +47,9 @@ class Task(ABC):
     @abstractmethod
     def summary(self) -> str:
         """The arguments, for people."""
+
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.device)
 
     def stand_in(self) -> "Task":
         """The task to hold the contest on. It has the same key."""

@@ -54,6 +54,22 @@ class Record:
     """The arguments that the trials ran on."""
     tuned_at: str
     id: int | None = None
+    arguments: str = ""
+    """An operator's call as JSON, from which its winner can be compiled again. Empty for a decorated kernel."""
+    origin: Literal["contest", "hint"] = "contest"
+    """`hint` if an older record's winner was only checked again, and raced no others."""
+
+
+class Miss(NamedTuple):
+    """A call that found no record while tuning was not allowed."""
+
+    operator: str
+    dtype: str
+    layout: str
+    sizes: str
+    gpu: str
+    summary: str
+    arguments: str
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,19 @@ def _create_records_and_trials(db: Database) -> None:
         )""")
 
 
+def _add_arguments_and_misses(db: Database) -> None:
+    db.execute("ALTER TABLE records ADD COLUMN arguments TEXT NOT NULL DEFAULT ''")
+    db.execute("ALTER TABLE records ADD COLUMN origin TEXT NOT NULL DEFAULT 'contest'")
+    db.execute("""
+        CREATE TABLE misses (
+            operator TEXT NOT NULL, dtype TEXT NOT NULL, layout TEXT NOT NULL, sizes TEXT NOT NULL, gpu TEXT NOT NULL,
+            summary TEXT NOT NULL, arguments TEXT NOT NULL,
+            PRIMARY KEY (operator, dtype, layout, sizes, gpu)
+        )""")
+
+
 # Append only: a released migration is never edited.
-MIGRATIONS: list[Callable[[Database], None]] = [_create_records_and_trials]
+MIGRATIONS: list[Callable[[Database], None]] = [_create_records_and_trials, _add_arguments_and_misses]
 
 
 def format_version(db: Database) -> int:

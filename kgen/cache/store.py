@@ -14,9 +14,10 @@ from typing import Any
 from sqlite_utils import Database
 
 from kgen.cache import schema
-from kgen.cache.records import Bucket, CacheError, Filter, Key, Record, Trial
+from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Trial
 
 BUSY_TIMEOUT_SECONDS = 5.0
+MOST_NEIGHBOURS = 500
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,26 @@ class Store:
     def in_bucket(self, bucket: Bucket) -> list[Record]:
         """The bucket's records from any GPU, Triton or source."""
         return self._select(*_equal_to(bucket))
+
+    def near(self, bucket: Bucket) -> list[Record]:
+        """The bucket's records, and a bounded number that differ from it in their sizes."""
+        others = self._query(
+            "SELECT * FROM records WHERE operator = :operator AND dtype = :dtype AND layout = :layout"
+            f" AND sizes != :sizes LIMIT {MOST_NEIGHBOURS}",
+            bucket._asdict(),
+        )
+        return [*self.in_bucket(bucket), *map(_from_row, others)]
+
+    def misses(self) -> list[Miss]:
+        return [Miss(**row) for row in self._query("SELECT * FROM misses ORDER BY rowid", {})]
+
+    def log_miss(self, miss: Miss) -> None:
+        with self._connect(create=True) as db, _write_lock(db):
+            db.execute("INSERT OR IGNORE INTO misses VALUES (?, ?, ?, ?, ?, ?, ?)", miss)
+
+    def forget_miss(self, miss: Miss) -> None:
+        with self._connect() as db, _write_lock(db):
+            db.execute("DELETE FROM misses WHERE (operator, dtype, layout, sizes, gpu) = (?, ?, ?, ?, ?)", miss[:5])
 
     def get(self, record_id: int) -> Record | None:
         return next(iter(self._select("id = :id", {"id": record_id})), None)
