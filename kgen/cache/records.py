@@ -32,6 +32,7 @@ class Key(NamedTuple):
 
 
 Status = Literal["won", "lost", "dropped", "wrong", "failed"]
+Origin = Literal["contest", "hint"]
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Record:
     id: int | None = None
     arguments: str = ""
     """An operator's call as JSON, from which its winner can be compiled again. Empty for a decorated kernel."""
-    origin: Literal["contest", "hint"] = "contest"
+    origin: Origin = "contest"
     """`hint` if an older record's winner was only checked again, and raced no others."""
 
 
