@@ -1,24 +1,34 @@
 """`kgen generate`."""
 
+import shlex
+from pathlib import Path
+
 import click
 
 
 @click.command()
+@click.option(
+    "--templates",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="A folder of your own NAME.py.jinja files. Needs --output.",
+)
+@click.option(
+    "--output", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Where to render --templates."
+)
 @click.option("--check", is_flag=True, help="Write nothing, and fail if a file is changed, missing or orphaned.")
-def generate(check: bool) -> None:
-    """Render kgen/templates into kgen/generated."""
-    from jinja2 import TemplateError
-
+def generate(templates: Path | None, output: Path | None, check: bool) -> None:
+    """Render your templates for each dtype, or else kgen/templates into kgen/generated."""
     from kgen.templates import render
 
-    try:
-        found = render.differences(render.GENERATED) if check else render.write(render.GENERATED)
-    except TemplateError as error:
-        place = f" ({error.name}, line {error.lineno})" if hasattr(error, "lineno") and hasattr(error, "name") else ""
-        raise click.ClickException(f"a template is faulty{place}: {error}") from error
+    if (templates is None) != (output is None):
+        raise click.UsageError("--templates and --output go together")
+    folders = ["--templates", str(templates), "--output", str(output)] if templates else []
+    templates, output = templates or render.TEMPLATES, output or render.GENERATED
+    found = render.differences(output, templates) if check else render.write(output, templates)
     if check and found:
         files = ", ".join(f"{name} is {state}" for name, state in found.items())
-        raise click.ClickException(f"{files}; run `kgen generate`")
+        raise click.ClickException(f"{files}; run `{shlex.join(['kgen', 'generate', *folders])}`")
     for name, state in found.items():
         click.echo(f"{'removed' if state == 'orphaned' else 'wrote'} {name}")
-    click.echo(f"{render.GENERATED} is up to date")
+    click.echo(f"{output} is up to date")

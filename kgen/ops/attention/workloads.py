@@ -11,7 +11,7 @@ import torch
 
 from kgen.autotune import Buffer, Workload
 from kgen.ops.attention import problems
-from kgen.ops.attention.options import gather_options
+from kgen.ops.attention.options import flag, gather_options
 from kgen.ops.attention.shapes import arrange
 
 CAUSAL = {"is_causal": True}
@@ -56,9 +56,10 @@ def forward_arguments(
     softcap: float | None = None,
     dropout_p: float = 0.0,
     mask: str | None = None,
+    mask_per_key: bool = False,
     kv_lengths: bool = False,
 ) -> tuple[Any, ...]:
-    """`mask` is "additive" or "boolean", and is shared by the heads."""
+    """`mask` is "additive" or "boolean", and is shared by the heads. `mask_per_key` has the queries share it too."""
     shape, dtype = workload.shape, workload.dtype
     if len(shape) not in (4, 6) or workload.dim != -1:
         raise ValueError(
@@ -67,16 +68,19 @@ def forward_arguments(
         )
     if mask not in (None, "additive", "boolean"):
         raise ValueError(f"mask must be additive or boolean, not {mask!r}")
+    if flag("mask_per_key", mask_per_key) and mask is None:
+        raise ValueError("mask_per_key needs a mask, additive or boolean")
     batch, heads, kv_heads, queries, keys, size = (
         shape if len(shape) == 6 else (shape[dim] for dim in (0, 1, 1, 2, 2, 3))
     )
     query, key = (batch, heads, queries, size), (batch, kv_heads, keys, size)
     arrange(query, key, key, None, None, True)
     options = gather_options(dropout_p, is_causal, None, causal_align, window, softcap, tf32=False)
+    mask_strides = (keys, keys, 0, 1) if mask_per_key else None
     return (
         *(Buffer(shape, dtype) for shape in (query, key, key)),
-        mask and Buffer((batch, 1, queries, keys), dtype if mask == "additive" else torch.bool),
-        Buffer((batch,), torch.int32) if kv_lengths else None,
+        mask and Buffer((batch, 1, queries, keys), dtype if mask == "additive" else torch.bool, strides=mask_strides),
+        Buffer((batch,), torch.int32) if flag("kv_lengths", kv_lengths) else None,
         Buffer((), torch.int64) if options.dropout_p else None,
         options,
     )

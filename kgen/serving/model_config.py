@@ -1,0 +1,204 @@
+"""Derives jobs from a Hugging Face model's config.json."""
+
+import json
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from kgen.autotune import Workload
+from kgen.autotune.ahead import Job
+from kgen.dtypes import DTYPES
+from kgen.ops.attention.problems import MOST_KEYS
+from kgen.ops.registry import operator_named
+from kgen.serving.workload_file import add_new_buckets, blaming, read_limited, sizes_between
+from kgen.spelling import parse_dtype
+
+Config = Mapping[str, Any]
+
+ENCODERS = {"albert", "bert", "camembert", "electra", "roberta", "xlm-roberta"}
+# The tokens that an image has besides its patches.
+VISION = {"clip_vision_model": 1, "deit": 2, "dinov2": 1, "siglip_vision_model": 0, "vit": 1}
+# Without `layer_types`, these alternate between layers with the window and layers without.
+ALTERNATING = {"cohere2", "gemma2", "gemma3_text"}
+# A saved config may leave out what equals its class's default.
+_GEMMA = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 4096}
+DEFAULTS: dict[str, Config] = {
+    "gemma": {"head_dim": 256},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 50.0},
+    "gemma3_text": _GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072},
+    "qwen3": {"head_dim": 128},
+}
+
+
+class Call(NamedTuple):
+    operator: str
+    shape: tuple[int, ...]
+    options: Mapping[str, Any]
+
+
+def model_workloads(
+    path: Path,
+    *,
+    batch_sizes: Sequence[int] = (1,),
+    max_length: int | None = None,
+    training: bool = False,
+    dtypes: Sequence[torch.dtype] = (),
+) -> list[Job]:
+    """One job for each bucket that the model reaches. `path` is its config.json, or the folder of that."""
+    if min(batch_sizes, default=1) < 1 or (max_length is not None and max_length < 1):
+        raise ValueError("batch sizes and the maximum length must be 1 or more")
+    path = path / "config.json" if path.is_dir() else path
+    with blaming(path):
+        try:
+            whole = json.loads(read_limited(path))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not JSON: {error}") from error
+        main, towers = _parts(whole)
+        calls = [
+            call
+            for batch in batch_sizes or (1,)
+            for part in (main, *towers)
+            for call in _calls(part, batch, max_length, training)
+        ]
+        found: dict[Hashable, Job] = {}
+        for dtype in dtypes or [_dtype(whole, main)]:
+            # Logits are often converted to fp32 before their softmax.
+            jobs = (
+                Job(operator_named(name), Workload(shape, each, options=options))
+                for name, shape, options in calls
+                for each in ((dtype, torch.float32) if "softmax" in name else (dtype,))
+            )
+            add_new_buckets(found, jobs)
+        return list(found.values())
+
+
+def _parts(whole: Any) -> tuple[Config, list[Config]]:
+    """The model or its text half, and its vision tower if that is of a known kind."""
+    if not isinstance(whole, dict):
+        raise ValueError("it must hold one JSON object, as a model's config.json does")
+    main = whole.get("text_config") or whole
+    if not isinstance(main, dict):
+        raise ValueError(f"`text_config` must be an object, not {main!r}")
+    if main.get("is_encoder_decoder") or main.get("kv_lora_rank"):
+        cause = "is_encoder_decoder" if main.get("is_encoder_decoder") else "kv_lora_rank"
+        raise ValueError(f"kgen cannot derive the attention of a model with `{cause}`; write a workload file")
+    tower = whole.get("vision_config")
+    towers: list[Config] = [tower] if isinstance(tower, dict) and _kind(tower) in VISION else []
+    return {**DEFAULTS.get(_kind(main), {}), **main}, towers
+
+
+def _calls(config: Config, batch: int, max_length: int | None, training: bool) -> Iterator[Call]:
+    heads, kv_heads, size = _heads(config)
+
+    def attention(queries: int, keys: int, options: Mapping[str, Any]) -> Call:
+        return Call("attention", (batch, heads, kv_heads, queries, keys, size), options)
+
+    is_vision = _kind(config) in VISION
+    is_decoder = not is_vision and (_kind(config) not in ENCODERS or bool(config.get("is_decoder")))
+    if is_vision:
+        lengths = [_patches(config) + VISION[_kind(config)]]
+    else:
+        longest = max_length or min(_count(config, "max_position_embeddings", "n_positions", "n_ctx"), MOST_KEYS)
+        lengths = sizes_between(1, longest)
+
+    whole_sequence: list[dict[str, Any]] = [{}]
+    if is_decoder:
+        softcap = _amount(config, "softcap", "attn_logit_softcapping")
+        bands = [{"is_causal": True, **window, **softcap} for window in _windows(config)]
+        # A padded batch has its band in the mask.
+        padded = [{"mask": "boolean", **softcap}] * (batch > 1)
+        whole_sequence = bands + padded
+        cached = [band | {"causal_align": "bottom_right"} for band in bands]
+        yield from (attention(1, keys, options) for options in [softcap, *cached, *padded] for keys in lengths)
+        for options in cached:
+            yield from (attention(queries, longest, options | {"kv_lengths": True}) for queries in lengths)
+    elif not is_vision:
+        whole_sequence += [{"mask": mask, "mask_per_key": True} for mask in ("boolean", "additive")]
+
+    dropout = _amount(config, "dropout_p", "attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+    for options in whole_sequence:
+        yield from (attention(length, length, options) for length in lengths)
+        if training:
+            for name in "attention", "attention.backward":
+                yield from (attention(n, n, options | dropout)._replace(operator=name) for n in lengths)
+
+    if not is_vision:
+        vocabulary = _count(config, "vocab_size")
+        yield from (Call(name, (batch, vocabulary), {}) for name in ("softmax", "log_softmax"))
+        if training:
+            for name in "log_softmax", "log_softmax.backward":
+                yield from (Call(name, (batch * length, vocabulary), {}) for length in lengths)
+
+
+def _kind(config: Config) -> str:
+    return str(config.get("model_type")).strip().lower()
+
+
+def _given(config: Config, *keys: str) -> str | None:
+    return next((key for key in keys if config.get(key) is not None), None)
+
+
+def _count(config: Config, *keys: str, default: int | None = None) -> int:
+    """The value of the first key that the config has."""
+    if (key := _given(config, *keys)) is None:
+        if default is None:
+            raise ValueError(f"it has no {' or '.join(f'`{key}`' for key in keys)}")
+        return default
+    if type(value := config[key]) not in (int, float) or value < 1 or value % 1 != 0:
+        raise ValueError(f"`{key}` must be a whole number above 0, not {value!r}")
+    return int(value)
+
+
+def _amount(config: Config, option: str, *keys: str) -> dict[str, Any]:
+    """An option of attention, unless the config has it as null or 0."""
+    if (key := _given(config, *keys)) is None:
+        return {}
+    if type(value := config[key]) not in (int, float):
+        raise ValueError(f"`{key}` must be a number, not {value!r}")
+    return {option: float(value)} if value else {}
+
+
+def _heads(config: Config) -> tuple[int, int, int]:
+    heads = _count(config, "num_attention_heads", "n_head")
+    kv_heads = _count(config, "num_key_value_heads", "num_kv_heads", default=1 if config.get("multi_query") else heads)
+    if heads % kv_heads:
+        raise ValueError(f"`num_key_value_heads`, {kv_heads}, does not divide the {heads} heads")
+    if _given(config, "head_dim"):
+        return heads, kv_heads, _count(config, "head_dim")
+    if (width := _count(config, "hidden_size", "n_embd")) % heads:
+        raise ValueError(f"it has no `head_dim`, and {heads} heads do not divide the hidden size, {width}")
+    return heads, kv_heads, width // heads
+
+
+def _windows(config: Config) -> list[dict[str, Any]]:
+    """The option for each kind of layer."""
+    if not config.get("sliding_window") or not config.get("use_sliding_window", True):
+        return [{}]
+    if layers := config.get("layer_types"):
+        has_full, has_window = "full_attention" in layers, "sliding_attention" in layers
+    elif _given(config, "max_window_layers"):  # Qwen's first so many layers have no window
+        full = config["max_window_layers"] and _count(config, "max_window_layers")
+        has_full, has_window = full > 0, full < _count(config, "num_hidden_layers", default=full + 1)
+    else:
+        has_full, has_window = _kind(config) in ALTERNATING, True
+    window = {"window": (_count(config, "sliding_window") - 1, 0)}
+    return [{}] * (has_full or not has_window) + [window] * has_window
+
+
+def _patches(config: Config) -> int:
+    def sides(key: str) -> list[int]:
+        pair = value if isinstance(value := config.get(key), list) and len(value) == 2 else [value, value]
+        return [_count({key: side}, key) for side in pair]
+
+    (height, width), (patch_height, patch_width) = sides("image_size"), sides("patch_size")
+    return (height // patch_height) * (width // patch_width)
+
+
+def _dtype(*configs: Config) -> torch.dtype:
+    for config in configs:
+        if key := _given(config, "dtype", "torch_dtype"):
+            with blaming(f"`{key}`"):
+                return getattr(torch, DTYPES[parse_dtype(str(config[key]))].full_name)
+    return torch.float32
