@@ -1,27 +1,53 @@
+import itertools
+import json
 import multiprocessing
+import os
+import random
+import signal
 import sqlite3
+import time
 import warnings
 from contextlib import closing
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pytest
 import torch
-from helpers import DEVICE, ROOT
+from click.testing import CliRunner
+from helpers import DEVICE, ROOT, python
 from kernels import BLOCKS, accumulate, by_blocks
 
 from kgen.autotune import autotune
 from kgen.cache import schema
+from kgen.cache.durations import parse_duration
 from kgen.cache.location import cache_path
-from kgen.cache.records import CacheError, Filter, Key, Record, Trial
-from kgen.cache.store import Store
+from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Trial
+from kgen.cache.store import MOST_NEIGHBOURS, Store
+from kgen.cli import main, output
 
 KEY = Key("softmax", "bf16", "inner", "n=64", "NVIDIA H100", "9.0", "3.6.0", "source", "candidates")
 RECORD = Record(KEY, "inner_online", '{"TILE": 64}', 1.5, "bf16[8, 60]", "2026-01-01T00:00:00+00:00")
 TRIALS = [Trial("inner_online", '{"TILE": 64}', "won", 1.5), Trial("inner_online", "{}", "failed", None, "why")]
+MISS = Miss("softmax", "fp16", "inner", "n=128", "NVIDIA H100", "fp16[8, 100]", '{"shape": [8, 100]}')
+# With RECORD, what the frozen files in tests/data hold.
+HINT = replace(
+    RECORD,
+    key=KEY._replace(operator="größe"),
+    config='{"Z": 1, "A": [0.5, true, null]}',
+    arguments='{"shape": [8, 60]}',
+    origin="hint",
+)
 
 
 def with_key(**parts):
     return replace(RECORD, key=KEY._replace(**parts))
+
+
+def cache(*args, code=0):
+    result = CliRunner().invoke(main, ["cache", *map(str, args)], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    assert not code or result.stderr.count("\n") == 1
+    return result.stderr if code else json.loads(result.stdout) if "--json" in args else result.stdout
 
 
 def test_round_trip(store):
@@ -36,6 +62,40 @@ def test_the_first_writer_wins_unless_overwritten(store):
     assert store.save(other, []) == first
     second = store.save(other, TRIALS[:1], overwrite=True)
     assert (store.records(Filter()), store.trials(first), second.id) == ([second], [], 2)
+
+
+def test_a_contest_replaces_a_hint_and_nothing_else_does(store):
+    hint = store.save(replace(RECORD, origin="hint"), TRIALS[:1])
+    assert store.save(replace(RECORD, origin="hint", variant="other"), []) == hint
+    contest = store.save(RECORD, TRIALS)
+    assert (contest.origin, store.trials(contest), store.trials(hint)) == ("contest", TRIALS, [])
+    assert store.save(hint, []) == contest
+
+
+def test_near_is_bounded_and_keeps_the_sizes_that_are_most_alike(store):
+    store.merge((with_key(sizes=f"d={d} n={n}"), []) for d in (128, 32, 64) for n in range(MOST_NEIGHBOURS + 1))
+    store.save(with_key(dtype="fp16", sizes="d=64 n=7"), [])
+    own, *others = store.near(Bucket("softmax", "bf16", "inner", "d=64 n=7"))
+    assert own.key.sizes == "d=64 n=7" and len(others) == MOST_NEIGHBOURS
+    assert {(record.key.dtype, record.key.sizes[:4]) for record in others} == {("bf16", "d=64")}
+
+
+def test_a_lookup_does_the_same_work_in_a_larger_database(store, monkeypatch):
+    steps, work, connect = [], [], sqlite3.connect
+
+    def counting(*args, **kwargs):
+        connection = connect(*args, **kwargs)
+        connection.set_progress_handler(lambda: steps.append(1), 100)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    for count in (2000, 8000):
+        store.merge((with_key(sizes=f"n={n}"), []) for n in range(count))
+        steps.clear()
+        store.find(KEY), store.near(Bucket(*KEY[:4]))
+        store.near(Bucket(*KEY[:3], "n=1500x"))
+        work.append(len(steps))
+    assert work[1] < 1.3 * work[0]
 
 
 def test_filters_are_text_and_not_sql(store):
@@ -68,11 +128,35 @@ def test_kgen_cache_names_a_file_or_a_folder(tmp_path, monkeypatch):
         assert cache_path() == tmp_path / path
 
 
-def test_a_format_1_file_opens_whole(store):
+def load_frozen(store, version):
     with closing(sqlite3.connect(store.path)) as db:
-        db.executescript((ROOT / "tests/data/format_1.sql").read_text())
-    assert store.records(Filter()) == [replace(RECORD, id=1)]
-    assert store.trials(store.get(1)) == TRIALS
+        db.executescript((ROOT / f"tests/data/format_{version}.sql").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_format_1_file_opens_whole_and_reading_leaves_it_alone(store, monkeypatch, read_only):
+    load_frozen(store, 1)
+    before, record = store.path.read_bytes(), replace(RECORD, id=1)
+    if read_only:
+        connecting_with(monkeypatch, "PRAGMA query_only = ON")
+    assert store.with_trials(Filter()) == [(record, TRIALS)]
+    assert (store.find(KEY), store.trials(record), store.misses()) == (record, TRIALS, [])
+    assert store.near(Bucket(*KEY[:3], "n=1")) == [record]
+    assert "1 records and 2 trials" in cache("stats") and store.path.read_bytes() == before
+
+
+def test_a_write_migrates_a_format_1_file(store):
+    load_frozen(store, 1)
+    store.log_miss(MISS)
+    store.save(HINT, [])
+    assert store.with_trials(Filter()) == [(replace(RECORD, id=1), TRIALS), (replace(HINT, id=2), [])]
+    assert store.misses() == [MISS]
+
+
+def test_a_format_2_file_opens_whole(store):
+    load_frozen(store, 2)
+    assert store.with_trials(Filter()) == [(replace(RECORD, id=1), TRIALS), (replace(HINT, id=2), [])]
+    assert store.misses() == [MISS]
 
 
 def test_a_migration_keeps_the_records_and_a_failed_one_changes_nothing(store, monkeypatch):
@@ -81,9 +165,10 @@ def test_a_migration_keeps_the_records_and_a_failed_one_changes_nothing(store, m
     migrations = [*schema.MIGRATIONS, lambda db: db.execute("CREATE TABLE later (x)")]
     monkeypatch.setattr(schema, "MIGRATIONS", [*migrations, lambda db: db.execute("not sql")])
     with pytest.raises(CacheError):
-        store.find(KEY)
+        store.check_writable()
     assert store.path.read_bytes() == before
     monkeypatch.setattr(schema, "MIGRATIONS", migrations)
+    store.check_writable()
     assert store.find(KEY) == saved
     with closing(sqlite3.connect(store.path)) as db:
         assert db.execute("PRAGMA user_version").fetchone() == (len(migrations),)
@@ -110,6 +195,117 @@ def test_16_processes_start_on_a_new_database_30_times(tmp_path):
     for attempt in range(30):
         (counts,) = Store(tmp_path / f"{attempt}/records.db").counts(Filter())
         assert (counts["records"], counts["trials"]) == (16, 32)
+
+
+def write_until_killed(store, life, pipe):
+    for number in itertools.count():
+        sizes = f"{life}.{number}"
+        store.merge([(with_key(sizes=sizes, dtype=dtype), TRIALS) for dtype in ("fp16", "fp32")])
+        store.save(with_key(sizes=sizes), TRIALS)
+        os.write(pipe, f"{sizes}\n".encode())
+        store.save(RECORD, TRIALS, overwrite=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_kill_9_during_writes_100_times(store):
+    store.save(RECORD, TRIALS)
+    committed, mid_write, chance = set(), 0, random.Random(0)
+    journal = store.path.with_name(f"{store.path.name}-journal")
+    for life in range(100):
+        reading, writing = os.pipe()
+        child = multiprocessing.get_context("fork").Process(target=write_until_killed, args=(store, life, writing))
+        child.start()
+        os.close(writing)
+        with open(reading) as reports:
+            try:
+                first = reports.readline()
+                time.sleep(chance.uniform(0, 0.01))
+            finally:
+                child.kill()
+                child.join()
+            committed.update((first + reports.read()).split())
+        assert child.exitcode == -signal.SIGKILL
+        mid_write += journal.exists()
+
+        entries = store.with_trials(Filter())
+        sizes = {dtype: {r.key.sizes for r, _ in entries if r.key.dtype == dtype} for dtype in ("bf16", "fp16", "fp32")}
+        assert committed | {KEY.sizes} <= sizes["bf16"]
+        assert committed <= sizes["fp16"] == sizes["fp32"]
+        assert all(trials == TRIALS for _, trials in entries)
+        with closing(sqlite3.connect(store.path)) as db:
+            assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+            assert db.execute("PRAGMA foreign_key_check").fetchall() == []
+    assert mid_write and len(committed) >= 100
+
+
+def test_misses_are_listed_once_and_cleared_by_the_filters(store):
+    assert cache("misses") == "No misses.\n" and not store.path.exists()
+    other = MISS._replace(operator="mine", summary="[bold]\x1b[2J")
+    for miss in (MISS, MISS, other):
+        store.log_miss(miss)
+    assert cache("misses", "--json") == [MISS._asdict(), other._asdict()]
+    assert r"[bold]\x1b[2J" in cache("misses", "--op", "mine")
+    assert "0 records and 2 misses" in cache("clear", code=2)
+    assert cache("clear", "--op", "softmax", "--yes") == "Deleted 0 records and 1 miss.\n"
+    assert store.misses() == [other]
+    store.forget_miss(other)
+    assert store.misses() == []
+
+
+def test_prune(store):
+    assert cache("prune") == "No records are stale.\n" and not store.path.exists()
+    now = datetime.now(UTC).isoformat()
+    for record, when in [
+        (with_key(triton="3.7.0"), now),
+        (RECORD, "2020-01-01T00:00:00+00:00"),  # written later, and tuned earlier
+        (with_key(gpu="A100"), "2020-01-01T00:00:00Z"),
+        (with_key(gpu="A100", source="old"), "2020-01-01T05:00:00+05:30"),
+        (with_key(sizes="n=1"), "2020-01-01T00:00:00+00:00"),
+        (with_key(sizes="n=1", candidates="as old"), "2020-01-01T00:00:00+00:00"),
+    ]:
+        store.save(replace(record, tuned_at=when), TRIALS)
+
+    def left_after(*options):
+        cache("prune", "--yes", *options)
+        return [record.id for record in store.records(Filter())]
+
+    assert "--yes to delete 2 records" in cache("prune", code=2)
+    assert "empty" in cache("prune", "--yes", "--gpu=", code=2)
+    assert "not a duration" in cache("prune", "--yes", "--older-than", "90", code=2)
+    assert left_after("--gpu", "h100") == [1, 3, 4, 5, 6]
+    assert left_after() == [1, 3, 5, 6]
+    assert left_after("--older-than", "90d") == [1]
+    assert cache("stats", "--json")["trials"] == len(TRIALS)
+
+
+def test_prune_export_and_import_need_neither_torch_nor_triton(store, tmp_path):
+    store.save(RECORD, TRIALS)
+    script = f"""
+import sys
+from kgen.cli import main
+for args in (["export", {str(tmp_path / "a")!r}], ["import", {str(tmp_path / "a")!r}], ["prune", "-y"], ["misses"]):
+    main(["cache", *args], standalone_mode=False)
+assert not {{"torch", "triton"}} & set(sys.modules)
+"""
+    python("-c", script)
+
+
+def test_durations():
+    texts = ["90s", "10m", "1h30m", "2d", "10 min", " 1.5 Hours ", "1 day, 2 h", "1w", "500ms", "0s"]
+    assert list(map(parse_duration, texts)) == [90, 600, 5400, 172_800, 600, 5400, 93_600, 604_800, 0.5, 0]
+    for text in ["", "90", "1h30", "-1s", "m", "1,5h", "3 months", "1:30", "nan s", "9" * 400 + "s"]:
+        with pytest.raises(ValueError, match="is not a duration"):
+            parse_duration(text)
+
+
+def test_hints_are_marked_and_a_long_list_looks_as_a_short_one(store, monkeypatch):
+    store.save(RECORD, TRIALS)
+    assert "origin" not in cache("list") and "arguments" not in cache("show", 1)
+    store.merge([(HINT, []), (with_key(operator="行列\x1b[2J"), [])])
+    short = cache("list")
+    assert "hint" in short and HINT.arguments in cache("show", 2)
+    monkeypatch.setattr(output, "MOST_WRAPPED_ROWS", 1)
+    assert cache("list").splitlines() == [line.rstrip() for line in short.splitlines()]
 
 
 def connecting_with(monkeypatch, statement):

@@ -42,8 +42,9 @@ def _add_arguments_and_misses(db: Database) -> None:
         )""")
 
 
-# Append only: a released migration is never edited.
+# Append only: a released migration is never edited. Only a write migrates, so reads must cope with every format.
 MIGRATIONS: list[Callable[[Database], None]] = [_create_records_and_trials, _add_arguments_and_misses]
+FIRST_WITH_MISSES = 2
 
 
 def format_version(db: Database) -> int:

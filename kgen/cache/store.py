@@ -5,11 +5,13 @@ SQLite's default: WAL is unsafe on NFS, where cluster home folders live, and wri
 """
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
+from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sqlite_utils import Database
 
@@ -18,6 +20,9 @@ from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Tr
 
 BUSY_TIMEOUT_SECONDS = 5.0
 MOST_NEIGHBOURS = 500
+TRIAL_COLUMNS = "variant, config, status, microseconds, note"
+
+Outcome = Literal["added", "replaced", "kept"]
 
 
 @dataclass(frozen=True)
@@ -34,15 +39,27 @@ class Store:
 
     def near(self, bucket: Bucket) -> list[Record]:
         """The bucket's records, and a bounded number that differ from it in their sizes."""
-        others = self._query(
-            "SELECT * FROM records WHERE operator = :operator AND dtype = :dtype AND layout = :layout"
-            f" AND sizes != :sizes LIMIT {MOST_NEIGHBOURS}",
-            bucket._asdict(),
-        )
-        return [*self.in_bucket(bucket), *map(_from_row, others)]
+        family = "SELECT * FROM records WHERE operator = :operator AND dtype = :dtype AND layout = :layout"
+        with self._reading() as db:
+            if db is None:
+                return []
+            # Outwards along the key's index, so that a large family yields the sizes that begin as the bucket's do.
+            same, *sides = (
+                db.query(f"{family} AND {condition}", bucket._asdict())
+                for condition in (
+                    "sizes = :sizes ORDER BY id",
+                    f"sizes < :sizes ORDER BY sizes DESC LIMIT {MOST_NEIGHBOURS}",
+                    f"sizes > :sizes ORDER BY sizes LIMIT {MOST_NEIGHBOURS}",
+                )
+            )
+            # Read to their ends: an unfinished statement would keep its lock after the connection is closed.
+            others = filter(None, chain.from_iterable(zip_longest(*map(list, sides))))
+            return [_from_row(row) for row in chain(same, islice(others, MOST_NEIGHBOURS))]
 
-    def misses(self) -> list[Miss]:
-        return [Miss(**row) for row in self._query("SELECT * FROM misses ORDER BY rowid", {})]
+    def misses(self, matching: Filter | None = None) -> list[Miss]:
+        where, values = _selected_by(matching or Filter())
+        rows = self._query(f"SELECT * FROM misses WHERE {where} ORDER BY rowid", values, schema.FIRST_WITH_MISSES)
+        return [Miss(**row) for row in rows]
 
     def log_miss(self, miss: Miss) -> None:
         with self._connect(create=True) as db, _write_lock(db):
@@ -59,11 +76,25 @@ class Store:
         return self._select(*_selected_by(matching))
 
     def trials(self, record: Record) -> list[Trial]:
-        rows = self._query(
-            "SELECT variant, config, status, microseconds, note FROM trials WHERE record_id = :id ORDER BY position",
-            {"id": record.id},
-        )
-        return [Trial(**row) for row in rows]
+        sql = f"SELECT {TRIAL_COLUMNS} FROM trials WHERE record_id = :id ORDER BY position"
+        return [Trial(**row) for row in self._query(sql, {"id": record.id})]
+
+    def with_trials(self, matching: Filter) -> list[tuple[Record, list[Trial]]]:
+        """The records and their trials as they stood at one moment."""
+        where, values = _selected_by(matching)
+        with self._reading() as db:
+            if db is None:
+                return []
+            records = list(db.query(f"SELECT * FROM records WHERE {where} ORDER BY id", values))
+            rows = db.execute(
+                f"SELECT record_id, {TRIAL_COLUMNS} FROM trials"
+                f" WHERE record_id IN (SELECT id FROM records WHERE {where}) ORDER BY record_id, position",
+                values,
+            ).fetchall()
+        trials = defaultdict(list)
+        for record_id, *fields in rows:
+            trials[record_id].append(Trial(*fields))
+        return [(record, trials[record.id]) for record in map(_from_row, records)]
 
     def counts(self, matching: Filter) -> list[dict[str, Any]]:
         """How many records and trials each GPU, operator and dtype has."""
@@ -81,45 +112,61 @@ class Store:
             db.execute("DELETE FROM records WHERE 0")
 
     def save(self, record: Record, trials: Sequence[Trial], *, overwrite: bool = False) -> Record:
-        """Returns the record that now stands: without `overwrite`, that of whoever wrote the key first."""
-        where, values = _equal_to(record.key)
+        """Returns the record that now stands.
+
+        Without `overwrite` that is the first to be written for the key, except that a contest replaces a hint.
+        """
         with self._connect(create=True) as db, _write_lock(db):
-            if overwrite:
-                db.execute(f"DELETE FROM records WHERE {where}", values)
-            elif standing := list(db.table("records").rows_where(where, values)):
-                return _from_row(standing[0])
-            row = asdict(record) | values
-            del row["key"], row["id"]
-            record_id = db.table("records").insert(row).last_rowid
-            db.table("trials").insert_all(
-                {"record_id": record_id, "position": position, **asdict(trial)} for position, trial in enumerate(trials)
-            )
-            return replace(record, id=record_id)
+            return _put(db, record, trials, overwrite)[0]
+
+    def merge(
+        self, entries: Iterable[tuple[Record, Sequence[Trial]]], *, overwrite: bool = False
+    ) -> dict[Outcome, int]:
+        """Saves all or none, and counts what became of them."""
+        counts: dict[Outcome, int] = {"added": 0, "replaced": 0, "kept": 0}
+        with self._connect(create=True) as db, _write_lock(db):
+            for record, trials in entries:
+                counts[_put(db, record, trials, overwrite)[1]] += 1
+        return counts
+
+    def delete(self, records: Sequence[Record]) -> int:
+        """Deletes these records, but none that has replaced one since it was read, and says how many."""
+        if not records:
+            return 0
+        with self._connect() as db, _write_lock(db):
+            return db.conn.executemany("DELETE FROM records WHERE id = ?", [(r.id,) for r in records]).rowcount
 
     def clear(self, matching: Filter) -> int:
-        """Deletes records with their trials, and says how many."""
-        if not self.records(matching):
+        """Deletes records with their trials, and misses. It says how many records."""
+        if not self.counts(matching) and not self.misses(matching):
             return 0
         where, values = _selected_by(matching)
         with self._connect() as db, _write_lock(db):
+            db.execute(f"DELETE FROM misses WHERE {where}", values)
             return db.execute(f"DELETE FROM records WHERE {where}", values).rowcount
 
     def _select(self, where: str, values: dict[str, Any]) -> list[Record]:
         return [_from_row(row) for row in self._query(f"SELECT * FROM records WHERE {where} ORDER BY id", values)]
 
-    def _query(self, sql: str, values: dict[str, Any]) -> list[dict[str, Any]]:
-        """Reading never creates the file."""
+    def _query(self, sql: str, values: dict[str, Any], since: int = 1) -> list[dict[str, Any]]:
+        with self._reading(since) as db:
+            return [] if db is None else list(db.query(sql, values))
+
+    @contextmanager
+    def _reading(self, since: int = 1) -> Iterator[Database | None]:
+        """One snapshot of the file, or None if it has not reached the format `since`.
+
+        Reading neither creates nor migrates the file, which may be read-only or shared with an older kgen. The fields
+        that an older format lacks take `Record`'s defaults.
+        """
         with self._naming_the_file():
-            if not self.path.exists():
-                return []
+            exists = self.path.exists()
+        if not exists:
+            yield None
+            return
         with self._connect() as db:
-            version = schema.format_version(db)
-            if version == 0:
-                return []
-            if version == len(schema.MIGRATIONS):
-                return list(db.query(sql, values))
-            with _write_lock(db):
-                return list(db.query(sql, values))
+            db.execute("BEGIN")
+            yield db if schema.format_version(db) >= since else None
 
     @contextmanager
     def _connect(self, *, create: bool = False) -> Iterator[Database]:
@@ -146,6 +193,24 @@ def _write_lock(db: Database) -> Iterator[None]:
     schema.migrate(db)
     yield
     db.commit()
+
+
+def _put(db: Database, record: Record, trials: Sequence[Trial], overwrite: bool) -> tuple[Record, Outcome]:
+    where, values = _equal_to(record.key)
+    found = [_from_row(row) for row in db.query(f"SELECT * FROM records WHERE {where}", values)]
+    for standing in found:
+        if not overwrite and (standing.origin, record.origin) != ("hint", "contest"):
+            return standing, "kept"
+        db.execute("DELETE FROM records WHERE id = ?", [standing.id])
+    row = values | vars(record)
+    del row["key"], row["id"]
+    insert = f"INSERT INTO records ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+    record_id = db.execute(insert, list(row.values())).lastrowid
+    db.conn.executemany(
+        f"INSERT INTO trials (record_id, position, {TRIAL_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)",
+        [(record_id, at, t.variant, t.config, t.status, t.microseconds, t.note) for at, t in enumerate(trials)],
+    )
+    return replace(record, id=record_id), "replaced" if found else "added"
 
 
 def _selected_by(matching: Filter) -> tuple[str, dict[str, Any]]:

@@ -3,13 +3,18 @@
 import json
 import re
 import sys
+from collections import defaultdict
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from kgen.cache.durations import parse_duration
+from kgen.cache.export import read_export, write_export
 from kgen.cache.location import cache_path
 from kgen.cache.records import Filter, Record
+from kgen.cache.stale import stale
 from kgen.cache.text import bucket_text, config_text
 from kgen.cli.options import json_option, together
 from kgen.cli.output import microseconds, print_json, print_table, printable
@@ -36,6 +41,9 @@ filter_options = together(
     click.option("--gpu", metavar="NAME", help="Only GPUs whose name has this in it."),
 )
 
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+file_argument = click.argument("file", type=click.Path(dir_okay=False, readable=False, path_type=Path))
+
 
 def _store() -> "Store":
     # sqlite-utils imports these if it can, to map types that kgen never stores. They take most of a second.
@@ -50,7 +58,7 @@ def _store() -> "Store":
 
 
 def _as_json(record: Record) -> dict[str, Any]:
-    fields = asdict(record)
+    fields = dict(vars(record))
     del fields["key"]
     return {"id": record.id, **record.key._asdict(), **fields, "config": json.loads(record.config)}
 
@@ -68,9 +76,34 @@ def _as_row(record: Record) -> tuple[Any, ...]:
     )
 
 
+def _print_records(records: list[Record]) -> None:
+    headers, rows = ["id", "operator", "bucket", "variant", "config", "µs"], [_as_row(record) for record in records]
+    if any(record.origin != "contest" for record in records):
+        headers.append("origin")
+        rows = [(*row, record.origin) for row, record in zip(rows, records, strict=True)]
+    print_table(headers, rows, numeric=["id", "µs"])
+
+
+def _count(number: int, one: str = "record", many: str = "records") -> str:
+    return f"{number} {one if number == 1 else many}"
+
+
+def _to_delete(filters: dict[str, str | None]) -> Filter:
+    # An unset shell variable must not widen a deletion.
+    if empty := [name for name, value in filters.items() if value == ""]:
+        raise click.UsageError(f"the {empty[0]} filter is empty; leave it out to select every record")
+    return Filter(**filters)
+
+
+def _confirm_deleting(what: str) -> None:
+    if not sys.stdin.isatty():
+        raise click.UsageError(f"add --yes to delete {what}")
+    click.confirm(f"Delete {what}?", abort=True, err=True)
+
+
 @click.group()
 def cache() -> None:
-    """Inspect or clear the stored winners."""
+    """Inspect, share or delete the stored winners."""
 
 
 @cache.command("list")
@@ -88,10 +121,12 @@ def list_records(as_json: bool, **filters: str | None) -> None:
     elif not records:
         click.echo("No records match." if any(filters.values()) else "No records. `kgen tune` makes some.")
     else:
-        for gpu in dict.fromkeys(record.key.gpu for record in records):
+        by_gpu = defaultdict(list)
+        for record in records:
+            by_gpu[record.key.gpu].append(record)
+        for gpu, group in by_gpu.items():
             click.echo(printable(gpu))
-            rows = [_as_row(record) for record in records if record.key.gpu == gpu]
-            print_table(["id", "operator", "bucket", "variant", "config", "µs"], rows, numeric=["id", "µs"])
+            _print_records(group)
 
 
 @cache.command()
@@ -108,8 +143,12 @@ def show(record_id: int, as_json: bool) -> None:
         return
     readable = {"config": config_text(record.config), "microseconds": microseconds(record.microseconds)}
     for name, value in (_as_json(record) | readable).items():
-        click.echo(f"{name:<14}{printable(value)}")
+        if value != "":
+            click.echo(f"{name:<14}{printable(value)}")
     click.echo()
+    if not trials:
+        click.echo("No trials are stored.")
+        return
     rows = [(t.status, t.variant, config_text(t.config), microseconds(t.microseconds), t.note) for t in trials]
     print_table(["trial", "variant", "config", "µs", "note"], rows, numeric=["µs"])
 
@@ -144,24 +183,97 @@ def path(as_json: bool) -> None:
 
 @cache.command()
 @filter_options
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@json_option
+def misses(as_json: bool, **filters: str | None) -> None:
+    """List the calls that found no record while tuning was not allowed."""
+    logged = _store().misses(Filter(**filters))
+    if as_json:
+        print_json([miss._asdict() for miss in logged])
+    elif not logged:
+        click.echo("No misses match." if any(filters.values()) else "No misses.")
+    else:
+        rows = [(m.gpu, m.operator, bucket_text(m.dtype, m.layout, m.sizes), m.summary) for m in logged]
+        print_table(["gpu", "operator", "bucket", "call"], rows)
+
+
+@cache.command()
+@file_argument
+@filter_options
+@click.option("--no-trials", is_flag=True, help="Write the winners only.")
+@json_option
+def export(file: Path, no_trials: bool, as_json: bool, **filters: str | None) -> None:
+    """Write the records to FILE as sorted JSON Lines.
+
+    \b
+      kgen cache export h100.jsonl --gpu H100 --no-trials
+    """
+    store, matching = _store(), Filter(**filters)
+    if file.resolve() == store.path.resolve():
+        raise click.UsageError(f"{file} is the database itself; name another file, such as records.jsonl")
+    entries = [(record, []) for record in store.records(matching)] if no_trials else store.with_trials(matching)
+    if not entries:  # a mistyped filter must not empty a good export
+        cause = "no records match" if any(filters.values()) else "there are no records"
+        raise click.ClickException(f"{cause} in {store.path}, so {file} was not written")
+    write_export(file, entries)
+    if as_json:
+        print_json({"exported": len(entries), "path": str(file)})
+    else:
+        click.echo(f"Exported {_count(len(entries))} to {file}.")
+
+
+@cache.command("import")
+@file_argument
+@click.option("--overwrite", is_flag=True, help="Replace the standing record of a key that FILE also has.")
+@json_option
+def import_records(file: Path, overwrite: bool, as_json: bool) -> None:
+    """Merge an export into the database: all of it, or nothing."""
+    entries = read_export(file)
+    counts = _store().merge(entries, overwrite=overwrite)
+    if as_json:
+        print_json(counts)
+    else:
+        click.echo(f"Added {_count(counts['added'])}, replaced {counts['replaced']}, kept {counts['kept']} standing.")
+
+
+@cache.command()
+@filter_options
+@click.option("--older-than", type=parse_duration, metavar="AGE", help="Also records older than this, such as 90d.")
+@yes_option
+@json_option
+def prune(older_than: float | None, yes: bool, as_json: bool, **filters: str | None) -> None:
+    """Delete the records that have a newer one for their bucket and GPU.
+
+    \b
+      kgen cache prune --older-than 90d --yes
+    """
+    store = _store()
+    records = stale(store.records(_to_delete(filters)), older_than)
+    if records and not yes:
+        _confirm_deleting(f"{_count(len(records))} from {store.path}")
+    deleted = store.delete(records)
+    if as_json:
+        print_json({"deleted": deleted})
+    else:
+        click.echo(f"Deleted {_count(deleted)}." if records else "No records are stale.")
+
+
+@cache.command()
+@filter_options
+@yes_option
 @json_option
 def clear(yes: bool, as_json: bool, **filters: str | None) -> None:
-    """Delete all records, or those that the filters select.
+    """Delete all records and misses, or those that the filters select.
 
     \b
       kgen cache clear --op softmax --yes
     """
-    if empty := [name for name, value in filters.items() if value == ""]:
-        raise click.UsageError(f"the {empty[0]} filter is empty; leave it out to delete every record")
-    store, matching = _store(), Filter(**filters)
+    store, matching = _store(), _to_delete(filters)
+    logged = len(store.misses(matching))
+    and_misses = f" and {_count(logged, 'miss', 'misses')}" if logged else ""
     if not yes:
-        question = f"{len(store.records(matching))} records from {store.path}"
-        if not sys.stdin.isatty():
-            raise click.UsageError(f"add --yes to delete {question}")
-        click.confirm(f"Delete {question}?", abort=True, err=True)
+        _confirm_deleting(f"{_count(len(store.records(matching)))}{and_misses} from {store.path}")
     deleted = store.clear(matching)
     if as_json:
         print_json({"deleted": deleted})
     else:
-        click.echo(f"Deleted {deleted} records.")
+        click.echo(f"Deleted {_count(deleted)}{and_misses}.")

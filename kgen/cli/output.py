@@ -6,8 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import click
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
+
+# rich takes about a millisecond to lay out a row.
+MOST_WRAPPED_ROWS = 200
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -21,8 +25,11 @@ def print_json(value: Any) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequence[str] = ()) -> None:
-    table = Table(box=None, pad_edge=False, header_style="bold")
     cells = [[printable(value) for value in row] for row in rows]
+    if len(cells) > MOST_WRAPPED_ROWS:
+        _print_unwrapped([headers, *cells], [header in numeric for header in headers])
+        return
+    table = Table(box=None, pad_edge=False, header_style="bold")
     for index, header in enumerate(headers):
         one_word = not any(" " in row[index] for row in cells)  # a narrow terminal wraps the other columns first
         table.add_column(header, justify="right" if header in numeric else "left", overflow="fold", no_wrap=one_word)
@@ -31,9 +38,20 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: 
     _console().print(table)
 
 
+def _print_unwrapped(rows: Sequence[Sequence[str]], to_the_right: Sequence[bool]) -> None:
+    columns = []
+    for column, right in zip(zip(*rows, strict=True), to_the_right, strict=True):
+        lengths = [len(cell) if cell.isascii() else cell_len(cell) for cell in column]
+        width, pad = max(lengths), str.rjust if right else str.ljust
+        columns.append([pad(cell, width + len(cell) - length) for cell, length in zip(column, lengths, strict=True)])
+    click.echo("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)))
+
+
 def printable(value: Any) -> str:
     """Text from a database must not steer the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(value))
+    if (text := str(value)).isprintable():
+        return text
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def microseconds(value: float | None) -> str:
