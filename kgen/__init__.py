@@ -4,18 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kgen.modes import NotTunedError, configure
     from kgen.ops.attention.functions import attention
     from kgen.ops.registry import explain
     from kgen.ops.softmax.functions import log_softmax, logsumexp, softmax
+    from kgen.serving.warming import warmup
 
-__all__ = ["attention", "explain", "log_softmax", "logsumexp", "softmax"]
+__all__ = ["NotTunedError", "attention", "configure", "explain", "log_softmax", "logsumexp", "softmax", "warmup"]
 
 _MODULES = {
+    "NotTunedError": "kgen.modes",
     "attention": "kgen.ops.attention.functions",
+    "configure": "kgen.modes",
     "explain": "kgen.ops.registry",
     "log_softmax": "kgen.ops.softmax.functions",
     "logsumexp": "kgen.ops.softmax.functions",
     "softmax": "kgen.ops.softmax.functions",
+    "warmup": "kgen.serving.warming",
 }
 
 

@@ -18,6 +18,8 @@ torch.set_num_threads(1)
 def cache_file(tmp_path, monkeypatch):
     path = tmp_path / "records.db"
     monkeypatch.setenv("KGEN_CACHE", str(path))
+    monkeypatch.delenv("KGEN_MODE", raising=False)
+    monkeypatch.setattr("kgen.modes._configured", None)
     torch.manual_seed(0)
     return path
 
@@ -32,10 +34,10 @@ def store(cache_file):
 @pytest.fixture
 def contests(monkeypatch):
     """The buckets that get tuned during the test."""
-    from kgen.autotune import selection
+    from kgen.autotune import tuning
 
-    held, hold = [], selection.hold_contest
-    monkeypatch.setattr(selection, "hold_contest", lambda task: held.append(task.bucket) or hold(task))
+    held, hold = [], tuning.hold_contest
+    monkeypatch.setattr(tuning, "hold_contest", lambda task, *rest: held.append(task.bucket) or hold(task, *rest))
     return held
 
 

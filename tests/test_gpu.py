@@ -118,8 +118,8 @@ def test_a_new_process_after_tune_neither_times_nor_compiles(tmp_path):
     python("-m", "kgen", "tune", "softmax", "--shape", "64x50257", "--dtype", "bf16", "--dtype", "fp32", env=env)
     script = """
 import torch, triton, kgen
-from kgen.autotune import selection
-selection.hold_contest = None
+from kgen.autotune import tuning
+tuning.hold_contest = None
 from_disk = []
 triton.knobs.compilation.listener = lambda cache_hit, **rest: from_disk.append(cache_hit)
 x = torch.randn(60, 50001, device="cuda", requires_grad=True)

@@ -9,7 +9,7 @@ from kernels import BLOCKS, accumulate, by_blocks, double
 from triton import Config
 
 import kgen
-from kgen.autotune import Buffer, Operator, Problem, Variant, autotune, selection
+from kgen.autotune import Buffer, Operator, Problem, Variant, autotune, tuning
 from kgen.autotune.accuracy import Expectation
 from kgen.autotune.operator import task_for
 from kgen.cache.records import Filter
@@ -102,10 +102,10 @@ def test_tuning_leaves_the_input_and_the_random_state_alone():
 
 
 def test_without_memory_to_tune_it_warns_and_runs(monkeypatch, store):
-    def exhausted(task):
+    def exhausted(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(selection, "hold_contest", exhausted)
+    monkeypatch.setattr(tuning, "hold_contest", exhausted)
     x = randn(100)
     with pytest.warns(RuntimeWarning, match="no memory"):
         assert torch.equal(doubler(variant("right"))(x), x * 2)
@@ -113,6 +113,8 @@ def test_without_memory_to_tune_it_warns_and_runs(monkeypatch, store):
 
 
 def test_clear_losers_get_fewer_timings(monkeypatch, store):
+    times = {}
+
     class Scripted:
         on_gpu = True
 
@@ -120,7 +122,7 @@ def test_clear_losers_get_fewer_timings(monkeypatch, store):
             pass
 
         def sample(self, runs, repeats, reset):
-            return {index: [[12.0, 50.0, 10.0, 10.5][index]] * repeats for index in runs}
+            return {name: [times.setdefault(name, [12.0, 50.0, 10.0, 10.5][len(times) % 4])] * repeats for name in runs}
 
     monkeypatch.setattr("kgen.autotune.task.Stopwatch", Scripted)
     doubler(variant("a"), variant("b"))(randn(100))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 
+from kgen import modes
 from kgen.autotune import compat
 from kgen.autotune.compat import Grid, Launcher
 from kgen.autotune.source import with_helpers
@@ -69,7 +70,16 @@ class Call:
 
     def _run_compiled(self, grid: Grid | None, arguments: Arguments) -> Any:
         compat.settle_hash(self.kernel, with_helpers)
-        return compat.run_kernel(self.kernel, grid, arguments)
+        if modes.current() != "strict":
+            return compat.run_kernel(self.kernel, grid, arguments)
+        with compat.instead_of_compiling(self._refuse_to_compile):
+            return compat.run_kernel(self.kernel, grid, arguments)
+
+    def _refuse_to_compile(self) -> None:
+        raise modes.NotTunedError(
+            f"{self.kernel.__name__} is not in Triton's cache as this call needs it, and the mode is strict: run "
+            "`kgen warmup`, or for a kernel of your own, run this program once with KGEN_MODE=frozen"
+        )
 
     def substitute(self, swap: Callable[[Any], Any]) -> "Call":
         """The same call with each value passed through `swap`, inside tuples and descriptors too."""

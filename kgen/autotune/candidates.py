@@ -16,6 +16,9 @@ from kgen.autotune.source import stable_name
 Walk = Callable[[Choose], Sequence[Call]]
 """Takes a variant's calls through their layers, and asks for a config at each Autotuner."""
 
+Name = tuple[str, str]
+"""A variant and a config."""
+
 OPTION_DEFAULTS = Config({}).all_kwargs()
 
 
@@ -42,6 +45,10 @@ class Candidate:
         if self.namesakes:
             merged["#"] = self.namesakes + 1
         return json.dumps(merged, default=stable_name)
+
+    @property
+    def name(self) -> Name:
+        return self.variant, self.config
 
     def load(self) -> list[Launcher | None]:
         """A launcher for each call. Raises if one cannot compile or run on the current GPU."""

@@ -4,8 +4,10 @@ A private fast path is taken only on versions where it has run on a GPU.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -70,6 +72,38 @@ def run_kernel(kernel: Any, grid: Grid | None, arguments: dict[str, Any]) -> Any
         for _, keys, *_ in list(kernel.device_caches.values()):
             keys.clear()
     return kernel.run(grid=grid, warmup=grid is None, **arguments)
+
+
+_instead_of_compiling: ContextVar[Callable[[], None] | None] = ContextVar("instead_of_compiling", default=None)
+
+
+@contextmanager
+def instead_of_compiling(refuse: Callable[[], None]) -> Iterator[None]:
+    """Calls `refuse` when this thread finds a kernel in neither of Triton's caches."""
+    _guard_compiler()
+    token = _instead_of_compiling.set(refuse)
+    try:
+        yield
+    finally:
+        _instead_of_compiling.reset(token)
+
+
+@cache
+def _guard_compiler() -> None:
+    """Triton's hooks come before its disk cache is asked, or after compiling. `make_ir` is the first step between."""
+    from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    def guarded(make_ir: Callable[..., Any]) -> Callable[..., Any]:
+        def refuse_or_make_ir(*args: Any, **kwargs: Any) -> Any:
+            if refuse := _instead_of_compiling.get():
+                refuse()
+            return make_ir(*args, **kwargs)
+
+        return refuse_or_make_ir
+
+    for source in ASTSource, GluonASTSource:
+        source.make_ir = guarded(source.make_ir)
 
 
 class Launcher:

@@ -1,19 +1,21 @@
 """Compiles, checks and times a task's candidates."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import median
 
 import torch
 
-from kgen.autotune import compat
-from kgen.autotune.candidates import Candidate
+from kgen.autotune import compat, search
+from kgen.autotune.candidates import Candidate, Name
 from kgen.autotune.device import made_current
-from kgen.autotune.task import Task
+from kgen.autotune.task import Task, Testbed
 from kgen.autotune.threads import submit
+from kgen.autotune.timing import Stopwatch
 from kgen.cache.records import Status, Trial
+from kgen.modes import NotTunedError
 
 # Each heat adds this many timings. Then whoever is slower than the leader by this factor is dropped.
 HEATS = ((3, 1.3), (5, 1.1), (12, float("inf")))
@@ -22,58 +24,143 @@ SINGLE_HEAT = ((1, float("inf")),)
 MOST_SEEDS = 4
 
 
-def hold_contest(task: Task) -> list[Trial]:
-    """A trial for each candidate, best first. Raises if none could win."""
-    candidates = task.candidates
-    trials: dict[int, Trial] = {}
+class Steward:
+    """Hears of each step at which a candidate could take the process down. This one does not listen."""
 
-    def record(index: int, status: Status, microseconds: float | None = None, note: str = "") -> None:
-        trials[index] = Trial(candidates[index].variant, candidates[index].config, status, microseconds, note)
+    barred: Mapping[Name, str] = {}
+    """Candidates that have done so, and how."""
+    one_at_a_time = False
 
-    with _loading(candidates, task.device) as errors:
-        testbed, stopwatch = task.testbed(seed=0), task.stopwatch()
-    runs: dict[int, Callable[[], object]] = {}
-    for seed in range(MOST_SEEDS):
-        if seed:
+    def watching(self, candidate: Candidate | None) -> AbstractContextManager[object]:
+        return nullcontext()
+
+
+class NoWinner(RuntimeError):
+    pass
+
+
+def hold_contest(
+    task: Task, favourites: Sequence[Name] = (), steward: Steward | None = None, most: int | None = None
+) -> list[Trial]:
+    """A trial for each candidate tried, best first. `favourites` go first, and `most` overrides the task's limit."""
+    by_name = {candidate.name: candidate for candidate in task.candidates}
+    first = dict.fromkeys([*favourites, task.candidates[0].name])
+    candidates = [by_name[name] for name in {**first, **by_name}]
+    most = min(most or task.max_trials or len(candidates), len(candidates))
+    contest = _Contest(task, steward or Steward())
+    leader = contest.race(candidates if most == len(candidates) else search.opening(candidates, len(first), most))
+    while (left := most - len(contest.trials)) > 0:
+        untried = [candidate for candidate in candidates if candidate.name not in contest.trials]
+        count = min(left, max(2, most // 4))
+        leader = contest.race([leader, *search.nearest(leader, untried, count)] if leader else untried[:count])
+    trials = sorted(contest.trials.values(), key=lambda one: (one.status != "won", one.microseconds or float("inf")))
+    if leader is None:
+        notes = "".join(f"\n  {trial.variant} {trial.config}: {trial.note}" for trial in trials)
+        cause = next(iter(contest.errors.values()), None)
+        raise NoWinner(f"no candidate of {task.bucket.operator} works on {task.summary()}:{notes}") from cause
+    return trials
+
+
+class _Contest:
+    def __init__(self, task: Task, steward: Steward) -> None:
+        self._task, self._steward = task, steward
+        self.trials: dict[Name, Trial] = {}
+        self.errors: dict[Name, Exception] = {}
+
+    def race(self, entrants: Sequence[Candidate]) -> Candidate | None:
+        """The fastest of those that work."""
+        for candidate in entrants:
+            if note := self._steward.barred.get(candidate.name):
+                self._record(candidate.name, "failed", note=note)
+        allowed = [candidate for candidate in entrants if candidate.name not in self._steward.barred]
+        with self._loading(allowed):
+            testbed, stopwatch = self._task.testbed(seed=0), self._task.stopwatch()
+        runs = self._check(allowed, testbed)
+        for seed in range(1, MOST_SEEDS):
+            if runs or all(candidate.name in self.errors for candidate in allowed):
+                break
             del testbed  # before the next takes its memory
-            testbed = task.testbed(seed)
-        for index, candidate in enumerate(candidates):
-            if errors[index] is None:
-                try:
-                    if fault := testbed.fault(testbed.runner(candidate)):
-                        record(index, "wrong", note=fault)
-                    else:
-                        runs[index] = testbed.runner(candidate)
-                except torch.OutOfMemoryError:
-                    raise
-                except Exception as error:
-                    errors[index] = error
-            if (cause := errors[index]) is not None:
-                record(index, "failed", note=describe_error(cause))
-        if runs or all(errors):
-            break
-    if not runs:
-        notes = "".join(f"\n  {trial.variant} {trial.config}: {trial.note}" for trial in trials.values())
-        raise RuntimeError(f"no candidate of {task.bucket.operator} works on {task.summary()}:{notes}") from errors[0]
+            testbed = self._task.testbed(seed)
+            runs = self._check(allowed, testbed)
+        by_name = {candidate.name: candidate for candidate in allowed}
+        return by_name[self._time(runs, by_name, stopwatch, testbed)] if runs else None
 
-    timings: dict[int, list[float]] = {index: [] for index in runs}
-    for repeats, cutoff in HEATS if stopwatch.on_gpu else SINGLE_HEAT:
-        for index, samples in stopwatch.sample(runs, repeats, testbed.reset).items():
-            timings[index] += samples
-        # By the best timing: a disturbance can only add time, and must not knock out a good candidate.
-        leader = min(min(timings[index]) for index in runs)
-        for index in [index for index in runs if min(timings[index]) > cutoff * leader]:
-            record(index, "dropped", median(timings[index]), f"after {len(timings[index])} timings")
-            del runs[index]
-    winner = min(runs, key=lambda index: median(timings[index]))
-    for index in runs:
-        record(index, "won" if index == winner else "lost", median(timings[index]))
-    return sorted(trials.values(), key=lambda trial: (trial.status != "won", trial.microseconds or float("inf")))
+    def _record(self, name: Name, status: Status, microseconds: float | None = None, note: str = "") -> None:
+        self.trials[name] = Trial(*name, status, microseconds, note)
+
+    def _fail(self, candidate: Candidate, error: Exception) -> None:
+        self.errors[candidate.name] = error
+        self._record(candidate.name, "failed", note=describe_error(error))
+
+    @contextmanager
+    def _loading(self, candidates: Sequence[Candidate]) -> Iterator[None]:
+        """Compiles and loads beside the block."""
+
+        def load(candidate: Candidate) -> Exception | None:
+            with made_current(self._task.device), self._steward.watching(candidate):
+                return load_error(candidate)
+
+        # Threads will do: MLIR, LLVM and ptxas all run without the GIL.
+        threads = 1 if self._steward.one_at_a_time else len(os.sched_getaffinity(0))
+        with ThreadPoolExecutor(threads, "kgen-compile") as pool:
+            compat.wait_for_triton()
+            # The last are the most elaborate, and take longest.
+            attempts = [submit(pool, load, candidate) for candidate in reversed(candidates)]
+            yield
+        # A failure is stored for good, so make sure that it was not a race between the threads.
+        for candidate, attempt in zip(candidates, reversed(attempts), strict=True):
+            if error := attempt.result() and load(candidate):
+                self._fail(candidate, error)
+
+    def _check(self, candidates: Sequence[Candidate], testbed: Testbed) -> dict[Name, Callable[[], object]]:
+        runs = {}
+        for candidate in candidates:
+            if candidate.name in self.errors:
+                continue
+            try:
+                with self._steward.watching(candidate):
+                    fault = testbed.fault(run := testbed.runner(candidate))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self._fail(candidate, error)
+                continue
+            if fault:
+                self._record(candidate.name, "wrong", note=fault)
+            else:
+                runs[candidate.name] = run
+        return runs
+
+    def _time(
+        self,
+        runs: dict[Name, Callable[[], object]],
+        candidates: Mapping[Name, Candidate],
+        stopwatch: Stopwatch,
+        testbed: Testbed,
+    ) -> Name:
+        timings: dict[Name, list[float]] = {name: [] for name in runs}
+        for repeats, cutoff in HEATS if stopwatch.on_gpu else SINGLE_HEAT:
+            apart = [(candidates[name], {name: run}) for name, run in runs.items()]
+            for suspect, group in apart if self._steward.one_at_a_time else [(None, runs)]:
+                with self._steward.watching(suspect):
+                    for name, samples in stopwatch.sample(group, repeats, testbed.reset).items():
+                        timings[name] += samples
+            # By the best timing: a disturbance can only add time, and must not knock out a good candidate.
+            leader = min(min(timings[name]) for name in runs)
+            for name in [name for name in runs if min(timings[name]) > cutoff * leader]:
+                self._record(name, "dropped", median(timings[name]), f"after {len(timings[name])} timings")
+                del runs[name]
+        winner = min(runs, key=lambda name: median(timings[name]))
+        for name in runs:
+            self._record(name, "won" if name == winner else "lost", median(timings[name]))
+        return winner
 
 
 def load_error(candidate: Candidate) -> Exception | None:
     try:
         candidate.load()
+    except NotTunedError:
+        raise
     except Exception as error:
         return error
     return None
@@ -85,23 +172,3 @@ def describe_error(error: BaseException) -> str:
         error = error.__cause__
     message = getattr(error, "error_message", None) or str(error)
     return f"{type(error).__name__}: {' '.join(message.split())}"[:400]
-
-
-@contextmanager
-def _loading(candidates: Sequence[Candidate], device: torch.device) -> Iterator[list[Exception | None]]:
-    """Compiles and loads beside the block. After it, the list holds each candidate's error, or None."""
-
-    def load(candidate: Candidate) -> Exception | None:
-        with made_current(device):
-            return load_error(candidate)
-
-    errors: list[Exception | None] = []
-    # Threads will do: MLIR, LLVM and ptxas all run without the GIL.
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "kgen-compile") as pool:
-        compat.wait_for_triton()
-        # The last are the most elaborate, and take longest.
-        attempts = [submit(pool, load, candidate) for candidate in reversed(candidates)]
-        yield errors
-    # A failure is stored for good, so make sure that it was not a race between the threads.
-    for candidate, attempt in zip(candidates, reversed(attempts), strict=True):
-        errors.append(attempt.result() and load_error(candidate))

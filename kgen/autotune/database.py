@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from kgen.cache.location import cache_path
-from kgen.cache.records import CacheError, Key, Record, Trial
+from kgen.cache.records import Bucket, CacheError, Key, Miss, Record, Trial
 
 if TYPE_CHECKING:
     from kgen.cache.store import Store
+
+T = TypeVar("T")
 
 _failed: set[Path] = set()
 
@@ -18,12 +20,20 @@ def find(key: Key) -> Record | None:
     return _attempt(lambda store: store.find(key))
 
 
+def near(bucket: Bucket) -> list[Record]:
+    return _attempt(lambda store: store.near(bucket)) or []
+
+
+def log_miss(miss: Miss) -> None:
+    _attempt(lambda store: store.log_miss(miss))
+
+
 def save(record: Record, trials: Sequence[Trial], *, overwrite: bool) -> Record:
     """The record that stands in the database, or else `record` itself, which has no id."""
     return _attempt(lambda store: store.save(record, trials, overwrite=overwrite)) or record
 
 
-def _attempt(operation: Callable[["Store"], Record | None]) -> Record | None:
+def _attempt(operation: Callable[["Store"], T]) -> T | None:
     from kgen.cache.store import Store  # sqlite-utils imports pandas, where that is installed
 
     path = cache_path()

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+from kgen import modes
 from kgen.autotune import compat
 from kgen.autotune.candidates import Candidate
 from kgen.autotune.device import goes_to_torch, identify
+from kgen.autotune.hints import differences, hints_for
 from kgen.autotune.operator_task import OperatorTask
 from kgen.cache.location import cache_path
 from kgen.cache.records import CacheError, Key, Record
@@ -62,29 +64,43 @@ def explain_task(task: OperatorTask) -> Explanation:
     from kgen.cache.store import Store
 
     try:
-        records = Store(cache_path()).in_bucket(task.bucket)
+        records, trouble = Store(cache_path()).near(task.bucket), ""
     except CacheError as error:
-        return running("untuned", f"{error}. The first call will time {count} candidates", first)
+        records, trouble = [], str(error)
     for record in records:
         if record.key == task.key and (candidate := task.find(record.variant, record.config)):
             return running("tuned", _why_it_won(record, count), candidate, record)
-    return running("untuned", f"{_why_no_hit(task.key, records)}. The first call will time {count} candidates", first)
+    hint, guess = next(hints_for(task, records), (None, first))
+    same_bucket = [record for record in records if record.key.sizes == sizes]
+    reasons = [trouble or _why_no_hit(task.key, same_bucket), *([_about(hint, task.key)] if hint else [])]
+    return running("untuned", ". ".join([*reasons, _WHAT_A_CALL_DOES[modes.current()].format(count)]), guess)
+
+
+_WHAT_A_CALL_DOES = {
+    "tune": "The first call will time up to {} candidates",
+    "frozen": "The mode is frozen, so a call runs the guess and logs a miss",
+    "strict": "The mode is strict, so a call raises NotTunedError",
+}
+
+
+def _about(hint: Record, key: Key) -> str:
+    source = "a record that comes with kgen" if hint.id is None else f"record {hint.id}"
+    different = " and ".join(differences(hint.key, key))
+    return f"The guess is a hint from {source}" + f", which differs in {different}" * bool(different)
 
 
 def _why_it_won(record: Record, count: int) -> str:
     where = "kept in memory" if record.id is None else f"see `kgen cache show {record.id}`"
+    if record.origin == "hint":
+        return f"it won in an older record, and was checked again; `kgen tune` would race all {count}; {where}"
     clock = " in the interpreter, which is no GPU timing" if compat.INTERPRETING else ""
     return f"it was the fastest of {count} on {record.tuned_on}, at {record.microseconds:.1f} µs{clock}; {where}"
 
 
 def _why_no_hit(key: Key, records: list[Record]) -> str:
-    def differences(record: Record) -> list[str]:
-        parts = zip(Key._fields, record.key, key, strict=True)
-        return [f"{part} ({theirs}, not {ours})" for part, theirs, ours in parts if theirs != ours]
-
     if not records:
         return "this bucket has no record"
-    nearest = min(records, key=lambda record: len(differences(record)))
-    if different := differences(nearest):
+    nearest = min(records, key=lambda record: len(differences(record.key, key)))
+    if different := differences(nearest.key, key):
         return f"record {nearest.id} is of this bucket, but differs in {' and '.join(different)}"
     return f"record {nearest.id} names a candidate that the code does not declare"

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kgen import modes
 from kgen.autotune.buffer import Buffer, buffer_of
 from kgen.autotune.candidates import Candidate
 from kgen.autotune.compat import any_autocast, deterministic, dispatch_modes, in_forward_mode_ad, is_tracing
@@ -71,7 +72,8 @@ def shortcut(operator: Operator, *rest: Any) -> Callable[[Any, Any], Any]:
             return None
         try:
             address = tensor.data_ptr() % ALIGNMENT
-            key = tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address, dim, deterministic()
+            settings = 2 * modes.epoch + deterministic()
+            key = tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address, dim, settings
         except RuntimeError:  # sparse, nested or wrapped
             return None
         args = (tensor, dim) + rest  # noqa: RUF005 (quicker)

@@ -1,6 +1,6 @@
 """One call of an operator, as the tuner sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,8 @@ from kgen.autotune.candidates import Candidate, Walk
 from kgen.autotune.declaration import Variant
 from kgen.autotune.layers import Choose, innermost, resolve
 from kgen.autotune.plan import Plan, allocator_for, make_plan, make_steps
+from kgen.autotune.serial import to_json
+from kgen.autotune.siblings import siblings_of
 from kgen.autotune.task import Task
 from kgen.cache.records import Bucket
 from kgen.dtypes import short_name
@@ -42,6 +44,18 @@ class OperatorTask(Task):
 
     def summary(self) -> str:
         return ", ".join(str(value) for value in self.args if value is not None)
+
+    def as_json(self) -> str:
+        return to_json(self.args)
+
+    def siblings(self) -> Iterable[Task]:
+        def is_in_bucket(args: Sequence[Any]) -> bool:
+            try:
+                return OperatorTask(self.operator, args, self.device).bucket == self.bucket
+            except Exception:  # the sizes are a guess, which `describe` may refuse in any way
+                return False
+
+        return (OperatorTask(self.operator, args, self.device) for args in siblings_of(self.args, is_in_bucket))
 
     def stand_in(self) -> Task:
         """Random inputs for a slice such as `logits[:, -1]` need not be as large as what it was cut from."""

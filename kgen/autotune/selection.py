@@ -1,22 +1,26 @@
-"""Chooses a task's candidate: from memory, from the database, or by a contest."""
+"""Chooses a task's candidate: from memory, from the database, by a contest or by a guess."""
 
+import logging
 import os
 import threading
 import warnings
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from triton import Config
 
+from kgen import modes
 from kgen.autotune import compat, database
 from kgen.autotune.candidates import Candidate, candidate_with
-from kgen.autotune.contest import hold_contest, load_error
+from kgen.autotune.contest import load_error
 from kgen.autotune.device import Gpu, identify, is_capturing
+from kgen.autotune.hints import hints_for
 from kgen.autotune.signature import remember
 from kgen.autotune.task import Task
-from kgen.cache.records import Bucket, Record
+from kgen.autotune.tuning import adopt, load_for_siblings, make_record
+from kgen.cache.records import Bucket, Miss, Record
 
 # One contest at a time: two would spoil each other's timings.
 _contest_lock = threading.RLock()
@@ -50,51 +54,68 @@ class Selector:
 
     def __init__(self) -> None:
         self._winners: dict[tuple[Bucket, Gpu], Winner] = {}
+        self._guesses: dict[tuple[Bucket, Gpu, int], Winner] = {}
 
     def choose(self, task: Task, *, must_tune: bool = False) -> Choice:
         """With `must_tune`, running out of memory is an error, and not a reason to guess."""
         if compat.deterministic():
-            return Choice(_first_that_loads(task))
-        if (choice := self.recall(task)) and load_error(choice.candidate) is None:
+            return Choice(_first_that_loads(task.candidates))
+        if choice := _loaded(self.recall(task)):
             return choice
         if len(task.candidates) == 1 and not task.has_reference:
             return self._keep(task, Choice(task.candidates[0]))
+        mode = modes.current()
+        if mode != "tune" or is_capturing(task.device):
+            # Without the lock: a server's other threads must not wait for this one's file or compile.
+            guess = None if mode in ("strict", "warming") else self._guesses.get(_moment(task))
+            choice = _loaded(_recalled(task, guess)) or self._stored(task)[0] or self._guess(task, mode)
+            return replace(choice, settled=mode != "tune" or choice.record is not None)
         with _contest_lock:
-            if (choice := self.recall(task)) and load_error(choice.candidate) is None:
+            if choice := _loaded(self.recall(task)):
                 return choice  # another thread has just tuned it
-            compat.start_triton()
-            record = database.find(task.key)
-            compat.wait_for_triton()
-            if record and (choice := _adopt(task, record)):
-                return self._keep(task, choice)
-            if is_capturing(task.device):
-                return Choice(_first_that_loads(task), settled=False)
+            choice, record = self._stored(task)
             try:
-                return self.tune(task, overwrite=record is not None)
+                return choice or self.tune(task, overwrite=record is not None, in_a_hurry=not must_tune)
             except torch.OutOfMemoryError:
                 if must_tune:
                     raise
                 message = f"kgen has no memory to tune {task.bucket.operator} on {task.summary()}, and runs it untuned"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
-                return self._keep(task, Choice(_first_that_loads(task)))
+                return self._keep(task, Choice(_best_guess(task)))
 
     def recall(self, task: Task) -> Choice | None:
         """The bucket's winner from memory, if this call is offered it."""
-        winner = self._winners.get((task.bucket, identify(task.device)))
-        if winner is None or (walk := task.walk(winner.variant)) is None:
-            return None
-        candidate = candidate_with(winner.variant, walk, winner.configs)
-        return Choice(candidate, winner.record) if candidate else None
+        return _recalled(task, self._winners.get((task.bucket, identify(task.device))))
 
-    def tune(self, task: Task, *, overwrite: bool) -> Choice:
-        with _contest_lock, torch.no_grad(), torch.autocast(task.device.type, enabled=False):
-            trials = hold_contest(task.stand_in())
-        best, now = trials[0], datetime.now(UTC).isoformat(timespec="seconds")
-        ours = Record(task.key, best.variant, best.config, best.microseconds or 0.0, task.summary(), now)
+    def tune(self, task: Task, *, overwrite: bool, in_a_hurry: bool = False) -> Choice:
+        with _contest_lock:
+            ours, trials = make_record(task, database.near(task.bucket), in_a_hurry=in_a_hurry)
         # If another process stored a winner meanwhile, take that one, so that all agree.
         standing = database.save(ours, trials, overwrite=overwrite)
-        choice = _adopt(task, standing) or _adopt(task, ours) or Choice(_first_that_loads(task))
-        return self._keep(task, Choice(choice.candidate, choice.record, just_tuned=True))
+        choice = _adopted(task, standing) or _adopted(task, ours) or Choice(_first_that_loads(task.candidates))
+        load_for_siblings(task, choice.candidate)
+        return self._keep(task, replace(choice, just_tuned=True))
+
+    def _stored(self, task: Task) -> tuple[Choice | None, Record | None]:
+        """The winner of the database's record if that is usable, and the record."""
+        compat.start_triton()
+        record = database.find(task.key)
+        compat.wait_for_triton()
+        choice = None if record is None else _adopted(task, record)
+        return choice and self._keep(task, choice), record
+
+    def _guess(self, task: Task, mode: str) -> Choice:
+        if mode != "warming":
+            miss = Miss(*task.bucket, task.key.gpu, task.summary(), task.as_json())
+            database.log_miss(miss)
+            what = f"{miss.operator} on {miss.summary} has no record for {miss.gpu}"
+            mend = "run `kgen tune --misses`" if miss.arguments else "run this program once with KGEN_MODE=tune"
+            if mode == "strict":
+                raise modes.NotTunedError(f"{what}, and the mode is strict: {mend}")
+            logging.getLogger("kgen").info("%s, so kgen guesses; to mend that, %s", what, mend)
+        guess = _best_guess(task)
+        remember(self._guesses, _moment(task), Winner(guess.variant, guess.configs, None))
+        return Choice(guess)
 
     def _keep(self, task: Task, choice: Choice) -> Choice:
         winner = Winner(choice.candidate.variant, choice.candidate.configs, choice.record)
@@ -102,14 +123,33 @@ class Selector:
         return choice
 
 
-def _adopt(task: Task, record: Record) -> Choice | None:
-    candidate = task.find(record.variant, record.config)
-    return Choice(candidate, record) if candidate and load_error(candidate) is None else None
+def _moment(task: Task) -> tuple[Bucket, Gpu, int]:
+    return task.bucket, identify(task.device), modes.epoch
 
 
-def _first_that_loads(task: Task) -> Candidate:
-    for candidate in task.candidates[:-1]:
+def _recalled(task: Task, winner: Winner | None) -> Choice | None:
+    if winner is None or (walk := task.walk(winner.variant)) is None:
+        return None
+    candidate = candidate_with(winner.variant, walk, winner.configs)
+    return Choice(candidate, winner.record) if candidate else None
+
+
+def _loaded(choice: Choice | None) -> Choice | None:
+    return choice if choice and load_error(choice.candidate) is None else None
+
+
+def _adopted(task: Task, record: Record) -> Choice | None:
+    return Choice(candidate, record) if (candidate := adopt(task, record)) else None
+
+
+def _best_guess(task: Task) -> Candidate:
+    hinted = (candidate for _, candidate in hints_for(task, database.near(task.bucket)))
+    return next((one for one in hinted if load_error(one) is None), None) or _first_that_loads(task.candidates)
+
+
+def _first_that_loads(candidates: Sequence[Candidate]) -> Candidate:
+    for candidate in candidates[:-1]:
         if load_error(candidate) is None:
             return candidate
-    task.candidates[-1].load()
-    return task.candidates[-1]
+    candidates[-1].load()
+    return candidates[-1]

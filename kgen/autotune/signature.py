@@ -8,7 +8,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from kgen.autotune.compat import KERNEL_TYPES, deterministic
+from kgen import modes
+from kgen.autotune.compat import KERNEL_TYPES, deterministic, is_descriptor
 
 ALIGNMENT = 16
 """Triton compiles for whether an address is a multiple of this many bytes."""
@@ -24,7 +25,7 @@ class NoSignature(TypeError):
 
 
 def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
-    key: list[Any] = [deterministic()]
+    key: list[Any] = [deterministic(), modes.epoch]
     for value in values:
         kind = type(value)
         if value is None or kind is int:
@@ -45,7 +46,15 @@ def _exactly(value: Any) -> Hashable:
         return signature([value.value])
     if isinstance(value, _VALUE_TYPES):
         return value
+    if is_descriptor(value):
+        return signature([_descriptor_field(field) for field in vars(value).values()])
     raise NoSignature(f"an argument of type {type(value).__name__} is not a tensor, number, string, dtype or tuple")
+
+
+def _descriptor_field(field: Any) -> Any:
+    if isinstance(field, list):
+        return tuple(field)
+    return field if isinstance(field, Tensor | tuple | str | int) else repr(field)  # such as Gluon's layout
 
 
 def remember(table: dict[Any, V], key: Hashable, value: V) -> None:

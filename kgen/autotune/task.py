@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
@@ -51,6 +51,14 @@ class Task(ABC):
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.device)
 
+    def as_json(self) -> str:
+        """The call, for another process to tune or compile. Empty if that cannot be."""
+        return ""
+
+    def siblings(self) -> Iterable["Task"]:
+        """Calls of the same bucket that may need binaries of their own."""
+        return ()
+
     def stand_in(self) -> "Task":
         """The task to hold the contest on. It has the same key."""
         return self
@@ -81,4 +89,4 @@ class Task(ABC):
         )
 
     def find(self, variant: str, config: str) -> Candidate | None:
-        return next((found for found in self.candidates if (found.variant, found.config) == (variant, config)), None)
+        return next((found for found in self.candidates if found.name == (variant, config)), None)

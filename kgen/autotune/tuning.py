@@ -1,0 +1,46 @@
+"""Makes a task's record. It touches no database, so a worker on another machine can do it too."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal
+
+import torch
+
+from kgen.autotune.candidates import Candidate, candidate_with
+from kgen.autotune.contest import NoWinner, Steward, hold_contest, load_error
+from kgen.autotune.hints import hints_for
+from kgen.autotune.task import Task
+from kgen.cache.records import Record, Trial
+
+
+def make_record(
+    task: Task, stored: Iterable[Record], *, in_a_hurry: bool, steward: Steward | None = None
+) -> tuple[Record, list[Trial]]:
+    """`in_a_hurry`, the winner on this GPU under another Triton or source is only checked, if `kgen tune` can redo it."""
+    key, arena = task.key, task.stand_in()
+    hints = [(record, candidate.name) for record, candidate in hints_for(task, stored) if record.key.sizes == key.sizes]
+    proven = [name for record, name in hints if (record.key.gpu, record.key.candidates) == (key.gpu, key.candidates)]
+    trials: list[Trial] = []
+    with torch.no_grad(), torch.autocast(task.device.type, enabled=False):
+        if in_a_hurry and proven and task.as_json():
+            with suppress(NoWinner):
+                trials = hold_contest(arena, proven[:1], steward, 1)
+        origin: Literal["contest", "hint"] = "hint" if trials else "contest"
+        trials = trials or hold_contest(arena, [name for _, name in hints], steward)
+    best, now = trials[0], datetime.now(UTC).isoformat(timespec="seconds")
+    winner = best.variant, best.config, best.microseconds or 0.0
+    return Record(key, *winner, task.summary(), now, arguments=task.as_json(), origin=origin), trials
+
+
+def adopt(task: Task, record: Record) -> Candidate | None:
+    """The record's winner, loaded, unless the code does not declare it or it no longer compiles."""
+    candidate = task.find(record.variant, record.config)
+    return candidate if candidate and load_error(candidate) is None else None
+
+
+def load_for_siblings(task: Task, winner: Candidate) -> None:
+    """So that the other calls of the bucket compile nothing."""
+    for sibling in task.siblings():
+        if (walk := sibling.walk(winner.variant)) and (same := candidate_with(winner.variant, walk, winner.configs)):
+            load_error(same)
