@@ -56,7 +56,10 @@ class Entry(NamedTuple):
 def read_workloads(path: Path) -> list[Job]:
     """One job for each bucket that the file's `[[workload]]` tables reach. A fault in the file is a ValueError."""
     with blaming(path):
-        document = tomllib.loads(read_limited(path).decode("utf-8-sig"))
+        try:
+            document = tomllib.loads(read_limited(path).decode("utf-8-sig"))
+        except tomllib.TOMLDecodeError as error:
+            raise ValueError(f"it is not TOML: {error}") from error
         _check_keys(document, FILE_KEYS)
         tables = document.get("workload")
         if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
