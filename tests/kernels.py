@@ -25,3 +25,25 @@ def double(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
     if FAULT == "last":
         y = tl.where(at == n - 1, y + 0.01, y)
     tl.store(out + at, y, at < (n // 2 if FAULT == "half" else n))
+
+
+@triton.jit
+def add_one(source, target, n, BLOCK: tl.constexpr):
+    """Over descriptors of [n, 16] matrices."""
+    row = tl.program_id(0) * BLOCK
+    target.store([row, 0], source.load([row, 0]) + tl.full((BLOCK, 16), 1, tl.float32))
+
+
+def set_blocks(args):
+    args["source"].block_shape = [args["BLOCK"], 16]
+    args["target"].block_shape[:] = args["BLOCK"], 16
+
+
+SHAPING = [Config({"BLOCK": block}, pre_hook=set_blocks) for block in (32, 64)]
+
+
+@triton.jit
+def add_one_on_device(x, out, n, BLOCK: tl.constexpr):
+    source = tl.make_tensor_descriptor(x, [n, 16], [16, 1], [BLOCK, 16])
+    target = tl.make_tensor_descriptor(out, [n, 16], [16, 1], [BLOCK, 16])
+    target.store([tl.program_id(0) * BLOCK, 0], source.load([tl.program_id(0) * BLOCK, 0]) + 1)

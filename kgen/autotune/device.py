@@ -53,6 +53,8 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield value
         elif isinstance(value, tuple):
             yield from tensors_in(value)
+        elif isinstance(base := getattr(value, "base", None), torch.Tensor):  # a descriptor, or `triton.reinterpret`
+            yield base
 
 
 def device_of(values: Iterable[Any]) -> torch.device:

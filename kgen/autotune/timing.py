@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -56,3 +56,19 @@ class Stopwatch:
         run()
         elapsed = (time.perf_counter() - start) * 1e6
         return lambda: elapsed
+
+
+class UsersStopwatch(Stopwatch):
+    """Leaves the timing to a `do_bench(run, quantiles=...)`, which answers in milliseconds, the median first."""
+
+    NEVER = 1e12
+    """Microseconds that stand for an infinite or NaN answer, which a record cannot hold."""
+
+    def __init__(self, do_bench: Callable[..., Any]) -> None:
+        super().__init__(torch.device("cpu"))  # it repeats and flushes for itself, so one heat is enough
+        self._do_bench = do_bench
+
+    def _time_on_host(self, run: Callable[[], object]) -> Callable[[], float]:
+        answer = self._do_bench(run, quantiles=(0.5, 0.2, 0.8))
+        microseconds = 1e3 * torch.as_tensor(answer, dtype=torch.float64).flatten()[0].item()
+        return lambda: microseconds if microseconds < self.NEVER else self.NEVER

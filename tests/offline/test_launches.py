@@ -4,11 +4,13 @@ import os
 import sqlite3
 import threading
 
+import pytest
 import torch
 import triton
 import triton.language as tl
-from kernels import BLOCKS, accumulate, by_blocks
+from kernels import BLOCKS, SHAPING, accumulate, add_one, add_one_on_device, by_blocks
 from triton import Config
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kgen.autotune import autotune, heuristics, libentry, signature
 from kgen.autotune.call import Call
@@ -108,3 +110,82 @@ def test_100_lengths_compile_as_their_buckets_do(launches):
         leading = [value[0] if isinstance(value, tuple) else value for value in launches[-1].values]
         assert leading[0] == args[0].data_ptr() and y.data_ptr() in leading
     assert len({launch.function for launch in launches}) == len(buckets) == 4
+
+
+def test_each_config_is_compiled_for_the_descriptors_that_its_hook_shapes(launches, store):
+    kernel, x = libentry()(autotune(SHAPING, ["n"])(add_one)), torch.zeros(100, 16)
+    for _ in range(2):
+        kernel[by_blocks](TensorDescriptor.from_tensor(x, [1, 1]), TensorDescriptor.from_tensor(x, [1, 1]), 100)
+    assert {launch.values[3] for launch in launches} == {32, 64} and len(kernel._replays) == 1
+    for launch in launches:
+        assert launch.values[0].block_shape == launch.values[1].block_shape == [launch.values[3], 16]
+    assert [launch.values[1].base is x for launch in launches] == [False] * 4 + [True] * 2
+
+
+def test_descriptors_made_on_the_device_compile(launches):
+    kernel, x = libentry()(autotune(BLOCKS, ["n"])(add_one_on_device)), torch.zeros(100, 16)
+    assert all(kernel[by_blocks](x, x, 100).metadata.global_scratch_size for _ in range(2))
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["inner heuristics", "outer heuristics"])
+def test_after_tuning_no_length_in_the_bucket_compiles(inside, launches, monkeypatch):
+    tuned = autotune(BLOCKS, ["n"], bucket={"n": lambda n: n <= 256})
+    even = heuristics({"EXTRA": lambda args: int(args["n"] % args.get("BLOCK", 64) == 0)})
+    fresh = triton.jit(accumulate.fn)
+    kernel, x = libentry()(tuned(even(fresh)) if inside else even(tuned(fresh))), torch.zeros(256)
+    kernel[by_blocks](x, x, 200)
+    monkeypatch.setattr(fresh, "compile", None)
+    launches.clear()
+    for n in range(1, 257):
+        kernel[by_blocks](x, x, n)
+    assert len({launch.function for launch in launches}) == 4
+
+
+def test_warmup_compiles_every_config_from_dtypes(launches):
+    binaries = autotune(BLOCKS, ["n"])(accumulate).warmup(torch.float16, torch.float16, 9, grid=(1,))
+    assert len({binary.hash for binary in binaries}) == 2 and not launches
+
+
+@pytest.fixture
+def dynamo(monkeypatch):
+    """It only looks for Triton's classes where there is a GPU."""
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    torch.compiler.reset()
+
+
+TUNE, FACTOR = autotune(BLOCKS, ["n"]), heuristics({"factor": lambda args: args["n"] / 50})
+KEEP_ONE = {"early_config_prune": lambda configs, args, **_: configs[:1]}
+
+
+@pytest.mark.parametrize("entry", [libentry(), lambda kernel: kernel], ids=["libentry", "bare"])
+@pytest.mark.parametrize(
+    "inner, factor",
+    [
+        (TUNE(accumulate), 1),
+        (TUNE(FACTOR(accumulate)), 2),
+        (FACTOR(TUNE(accumulate)), 2),
+        (autotune(BLOCKS, ["n"], KEEP_ONE)(accumulate), 1),
+        (heuristics({"BLOCK": lambda args: 64})(FACTOR(accumulate)), 2),
+    ],
+    ids=["autotune", "inner heuristics", "outer heuristics", "pruned", "heuristics"],
+)
+def test_dynamo_traces_it_whole(entry, inner, factor, dynamo, launches, monkeypatch):
+    # Dynamo rebuilds some kernels under Triton's own Autotuner.
+    monkeypatch.setattr(triton.runtime.Autotuner, "do_bench", staticmethod(lambda run, quantiles: [1.0]))
+    kernel, graphs, x = entry(inner), [], torch.zeros(100)
+
+    def function(x):
+        kernel[by_blocks](x, x, 100)
+
+    torch.compile(function, backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)(x)
+    assert "triton_kernel_wrapper_mutation" in graphs[0].code
+    assert launches[-1].values[0] is x and launches[-1].values[4] == factor
+
+
+@pytest.mark.filterwarnings("error:Dynamo")  # as it would warn on its way through the tuner
+def test_what_dynamo_refuses_runs_outside_the_graph(dynamo, launches):
+    kernel, x = libentry()(autotune(BLOCKS, ["n"], pre_hook=lambda args: None)(accumulate)), torch.zeros(100)
+    for called in (kernel, kernel.fn):
+        launches.clear()
+        torch.compile(lambda x, called=called: called[by_blocks](x, x + 1, 100) and None, backend="eager")(x)
+        assert launches[-1].values[0] is x
