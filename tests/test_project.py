@@ -13,14 +13,16 @@ from kgen.cli import main
 
 MAY_IMPORT = {
     "dtypes": set(),
+    "modes": set(),
+    "spelling": {"dtypes"},
     "cache": set(),
     "templates": {"dtypes"},
     "primitives": {"triton"},
     "generated": {"triton", "primitives"},
-    "autotune": {"torch", "triton", "dtypes", "cache"},
+    "autotune": {"torch", "triton", "dtypes", "modes", "cache"},
     "ops": {"torch", "triton", "dtypes", "autotune", "primitives", "generated"},
     "bench": {"torch", "triton", "dtypes", "autotune", "ops"},
-    "serving": {"torch", "triton", "dtypes", "cache", "autotune", "ops"},
+    "serving": {"torch", "triton", "dtypes", "modes", "spelling", "cache", "autotune", "ops"},
 }
 
 

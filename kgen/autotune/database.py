@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from kgen.cache.location import cache_path
-from kgen.cache.records import Bucket, CacheError, Key, Miss, Record, Trial
+from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Trial
 
 if TYPE_CHECKING:
     from kgen.cache.store import Store
@@ -22,6 +22,10 @@ def find(key: Key) -> Record | None:
 
 def near(bucket: Bucket) -> list[Record]:
     return _attempt(lambda store: store.near(bucket)) or []
+
+
+def everything() -> list[Record]:
+    return _attempt(lambda store: store.records(Filter())) or []
 
 
 def log_miss(miss: Miss) -> None:

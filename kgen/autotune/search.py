@@ -13,7 +13,9 @@ def opening(candidates: Sequence[Candidate], favourites: int, most: int) -> list
     gaps = [min(ranks.distance(candidate, other) for other in chosen) for candidate in candidates]
     while len(chosen) < most // 2 and max(gaps) > 0:
         chosen.append(candidates[gaps.index(max(gaps))])
-        gaps = [min(gap, ranks.distance(candidate, chosen[-1])) for gap, candidate in zip(gaps, candidates, strict=True)]
+        gaps = [
+            min(gap, ranks.distance(candidate, chosen[-1])) for gap, candidate in zip(gaps, candidates, strict=True)
+        ]
     return chosen
 
 

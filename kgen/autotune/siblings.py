@@ -14,7 +14,7 @@ MOST_SIBLINGS = 64
 
 
 def siblings_of(args: Sequence[Any], is_in_bucket: Callable[[Sequence[Any]], bool]) -> Iterator[Sequence[Any]]:
-    """Equal sizes change together. Those of a tensor that is not contiguous stay, since its strides could not follow."""
+    """Equal sizes change together. Those of a tensor that is not contiguous stay: its strides could not follow."""
     buffers = [value for value in args if isinstance(value, Buffer)]
     fixed = {size for one in buffers if strides_of(one) != contiguous_strides(one.shape) for size in one.shape}
     sizes = sorted({size for buffer in buffers for size in buffer.shape if size > 1} - fixed)

@@ -17,7 +17,7 @@ from kgen.cache.records import Record, Trial
 def make_record(
     task: Task, stored: Iterable[Record], *, in_a_hurry: bool, steward: Steward | None = None
 ) -> tuple[Record, list[Trial]]:
-    """`in_a_hurry`, the winner on this GPU under another Triton or source is only checked, if `kgen tune` can redo it."""
+    """`in_a_hurry`, this GPU's winner under another Triton or source is only checked, if `kgen tune` can redo it."""
     key, arena = task.key, task.stand_in()
     hints = [(record, candidate.name) for record, candidate in hints_for(task, stored) if record.key.sizes == key.sizes]
     proven = [name for record, name in hints if (record.key.gpu, record.key.candidates) == (key.gpu, key.candidates)]

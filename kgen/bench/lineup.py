@@ -1,14 +1,17 @@
 """Who runs on an operator's cases, and how their results are judged."""
 
 import importlib.util
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
-from kgen.autotune import Workload
+from kgen.autotune import Operator, Workload
+from kgen.autotune.accuracy import Expectation, as_tuple
 
 Run = Callable[[], Any]
 
@@ -48,7 +51,7 @@ class Lineup:
     judge: Callable[..., Judge]
     is_case: Callable[[Workload], bool]
     """Which of the operator's workloads to measure unless told."""
-    host_workload: Workload
+    host_workload: Workload | None
     """So small that the GPU keeps up with the host."""
     topic: Callable[[Workload], str] = field(default=lambda workload: "")
     """Cases of one topic share a table and its means."""
@@ -63,3 +66,39 @@ def compiled(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     name = "".join(letter if letter.isalnum() else "_" for letter in name)
     copy = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
     return torch.compile(copy, dynamic=False, fullgraph=True, options=options)
+
+
+def judge_by_reference(operator: Operator, *args: Any) -> Judge:
+    def judge(result: Any, slack: float) -> Verdict:
+        parts = operator.sample(args, as_tuple(result))
+        faults = (Expectation(operator.reference, part).fault(outputs, slack) for part, outputs in parts)
+        return Verdict(next(filter(None, faults), None))
+
+    return judge
+
+
+def usual_lineup(operator: Operator) -> Lineup:
+    """For a user's operator: its reference is the peer, and the limit is a copy of its tensors' bytes."""
+
+    def copy(*args: Any) -> tuple[str, Run]:
+        tensors = [*filter(torch.is_tensor, args), *as_tuple(operator(*args))]
+        source = tensors[0].new_empty(sum(tensor.nbytes for tensor in tensors) // 2, dtype=torch.uint8)
+        return "copy", partial(torch.empty_like(source).copy_, source)
+
+    def reference(*args: Any) -> Any:
+        return operator.reference(*args)
+
+    def compile_reference(*args: Any) -> Run | None:
+        return partial(compiled(reference, *args), *args) if torch.cuda.is_available() else None
+
+    return Lineup(
+        ours=lambda *args: partial(operator, *args),
+        limit=copy,
+        peers={
+            "torch": Peer(lambda *args: partial(operator.reference, *args)),
+            "torch.compile": Peer(compile_reference, compiles_ahead=True),
+        },
+        judge=partial(judge_by_reference, operator),
+        is_case=lambda workload: True,
+        host_workload=min(operator.workloads, key=lambda workload: math.prod(workload.shape), default=None),
+    )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kgen.autotune import Workload
 from kgen.autotune.ahead import Job
 from kgen.autotune.contest import describe_error
 from kgen.autotune.timing import Stopwatch
@@ -40,9 +41,9 @@ def measure(job: Job, lineup: Lineup) -> Case:
     medians = {name: median(samples) for name, samples in timings.items()}
     return Case(
         operator=job.operator.name,
-        topic=lineup.topic(job.workload),
+        topic=lineup.topic(job.workload) if isinstance(job.workload, Workload) else "",
         workload=str(job.workload),
-        input_bytes=args[0].nbytes,
+        input_bytes=next(arg.nbytes for arg in args if torch.is_tensor(arg)),
         variant=variant,
         kgen=medians.pop("kgen"),
         limit_name=limit_name,

@@ -3,18 +3,20 @@
 import importlib.metadata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
-from kgen.autotune import Buffer, Workload
+from kgen.autotune import Operator, Workload
 from kgen.autotune.ahead import Job, in_processes, precompile, worth_processes
 from kgen.autotune.compat import INTERPRETING
 from kgen.autotune.device import default_device, identify
 from kgen.bench import attention, softmax
+from kgen.bench.lineup import Lineup, usual_lineup
 from kgen.bench.measure import host_times, measure
 from kgen.bench.results import Report, summarise
-from kgen.ops.registry import operator_named
+from kgen.ops.registry import portable_finder
 
 LINEUPS = softmax.LINEUPS | attention.LINEUPS
 # What a warming process may take: its CUDA context, and several tensors of the largest input's size.
@@ -24,24 +26,28 @@ Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
 """Shows progress through so many steps, under a label."""
 
 
+def lineup_of(operator: Operator) -> Lineup:
+    return LINEUPS.get(operator.name) or usual_lineup(operator)
+
+
 def run_benchmark(jobs: Sequence[Job], track: Track) -> Report:
     operators = dict.fromkeys(job.operator for job in jobs)
-    host_jobs = [] if INTERPRETING else [Job(operator, LINEUPS[operator.name].host_workload) for operator in operators]
+    host_jobs = [Job(one, work) for one in operators if not INTERPRETING and (work := lineup_of(one).host_workload)]
     untuned = [job for job in (*jobs, *host_jobs) if not job.is_tuned()]
-    list(track(precompile(untuned, operator_named), len(untuned), "Compiling kgen"))
+    list(track(precompile(untuned, portable_finder()), len(untuned), "Compiling kgen"))
     list(track(_warm_peers([*jobs, *host_jobs]), len(jobs) + len(host_jobs), "Compiling peers"))
-    cases = [measure(job, LINEUPS[job.operator.name]) for job in track(jobs, len(jobs), "Measuring")]
+    cases = [measure(job, lineup_of(job.operator)) for job in track(jobs, len(jobs), "Measuring")]
     packages = [
         "torch",
         "triton",
-        *(peer.package for operator in operators for peer in LINEUPS[operator.name].peers.values()),
+        *(peer.package for operator in operators for peer in lineup_of(operator).peers.values()),
     ]
     return Report(
         gpu=identify(default_device()).name,
         versions=_versions(packages),
         cases=cases,
         summaries=summarise(cases),
-        host_microseconds={job.operator.name: host_times(job, LINEUPS[job.operator.name]) for job in host_jobs},
+        host_microseconds={job.operator.name: host_times(job, lineup_of(job.operator)) for job in host_jobs},
     )
 
 
@@ -57,20 +63,18 @@ def _warm_peers(jobs: Sequence[Job]) -> Iterator[None]:
     """Only a head start: a peer that fails here fails again when it is measured, and is reported then."""
     if not worth_processes(jobs):
         return
-    largest = max(
-        arg.numel() * arg.element_size() for job in jobs for arg in job.task().args if isinstance(arg, Buffer)
-    )
+    largest = max(tensor.numel() * tensor.element_size() for tensor in map(Job.largest_tensor, jobs))
     that_fit = torch.cuda.mem_get_info()[0] // (CONTEXT_BYTES + TENSORS_PER_PROCESS * largest)
-    yield from in_processes(_warm, jobs, at_most=that_fit)
+    yield from in_processes(partial(_warm, portable_finder()), jobs, at_most=that_fit)
 
 
-def _warm(name: str, workload: Workload) -> None:
+def _warm(find_operator: Callable[[str], Operator], name: str, workload: Workload) -> None:
     from torch._inductor import config
 
     config.compile_threads = 1  # this process is already one of many
-    job = Job(operator_named(name), workload)
+    job = Job(find_operator(name), workload)
     args = job.task().random_arguments()
-    for peer in LINEUPS[name].peers.values():
+    for peer in lineup_of(job.operator).peers.values():
         with suppress(Exception):
             if peer.compiles_ahead and peer.is_installed and (run := peer.prepare(*args)):
                 run()

@@ -10,8 +10,7 @@ from torch import Tensor
 
 import kgen
 from kgen.autotune import Operator, Workload
-from kgen.autotune.accuracy import Expectation, as_tuple
-from kgen.bench.lineup import Judge, Lineup, Peer, Run, Verdict, compiled
+from kgen.bench.lineup import Lineup, Peer, Run, compiled, judge_by_reference
 from kgen.ops.softmax import OPERATORS
 
 
@@ -26,15 +25,6 @@ def _limit(operator: Operator, first: Tensor, second: Any, *rest: Any) -> tuple[
     if isinstance(second, Tensor) and second.shape == first.shape:
         return "add", partial(torch.add, first, second, out=torch.empty_like(first))
     return "copy", partial(torch.empty_like(first).copy_, first)
-
-
-def _judge(operator: Operator, *args: Any) -> Judge:
-    def judge(result: Any, slack: float) -> Verdict:
-        parts = operator.sample(args, as_tuple(result))
-        faults = (Expectation(operator.reference, part).fault(outputs, slack) for part, outputs in parts)
-        return Verdict(next(filter(None, faults), None))
-
-    return judge
 
 
 def _softmax(x: Tensor, dim: int, *defaults: None) -> Tensor:
@@ -104,7 +94,7 @@ def _lineup(operator: Operator) -> Lineup:
             "torch.compile": Peer(partial(_compiled, function), compiles_ahead=True),
             **_OTHERS.get(operator.name, {}),
         },
-        judge=partial(_judge, operator),
+        judge=partial(judge_by_reference, operator),
         is_case=lambda workload: workload.dtype in dtypes,
         host_workload=Workload((8, 128), torch.float32),
     )

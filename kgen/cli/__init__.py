@@ -10,6 +10,7 @@ from kgen.cli.cache import cache
 from kgen.cli.explain import explain
 from kgen.cli.generate import generate
 from kgen.cli.tune import tune
+from kgen.cli.warmup import warmup
 
 
 class OneLineErrors(click.Group):
@@ -35,7 +36,7 @@ def _without_usage(error: click.UsageError) -> click.UsageError:
     return error if is_help else click.UsageError(" ".join(error.format_message().split()))
 
 
-@click.group(cls=OneLineErrors, commands=[tune, explain, bench, cache, generate])
+@click.group(cls=OneLineErrors, commands=[tune, warmup, explain, bench, cache, generate])
 @click.version_option(package_name="triton-kgen")
 def main() -> None:
     """Tune Triton kernels for this GPU, and see what won."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kgen.bench.results import Report, Summary, limit_names
-from kgen.cli.jobs import INTERPRETER_NOTICE, interpret_without_gpu, is_small, make_jobs
+from kgen.cli.jobs import INTERPRETER_NOTICE, import_option, is_small, make_jobs, prepare
 from kgen.cli.options import json_option, workload_options
 from kgen.cli.output import microseconds, print_json, print_table, track
 
@@ -23,6 +23,7 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 @click.command()
 @workload_options
+@import_option
 @json_option
 @click.option(
     "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Also draw the results, to a .png, .svg or .pdf."
@@ -33,6 +34,7 @@ def bench(
     dim: int | None,
     dtypes: Sequence[str],
     options: dict[str, Any],
+    imports: Sequence[str],
     as_json: bool,
     plot: Path | None,
 ) -> None:
@@ -47,7 +49,8 @@ def bench(
     """
     if plot:
         _check_plot(plot)
-    jobs = make_jobs(operators, shapes, dim, dtypes, options, _cases)
+    interpreting = prepare(imports)
+    jobs = make_jobs(operators, shapes, dim, dtypes, options, interpreting, _cases)
     from kgen.bench.run import run_benchmark
 
     with redirect_stdout(sys.stderr):  # peers print
@@ -56,7 +59,7 @@ def bench(
         print_json(asdict(report))
     else:
         print_report(report)
-    if interpret_without_gpu():
+    if interpreting:
         click.echo(INTERPRETER_NOTICE, err=as_json)
     if plot:
         from kgen.bench.plot import draw
@@ -73,9 +76,9 @@ def _check_plot(path: Path) -> None:
 
 
 def _cases(operator: "Operator") -> list["Workload"]:
-    from kgen.bench.run import LINEUPS
+    from kgen.bench.run import lineup_of
 
-    return [work for work in operator.workloads if not is_small(work) and LINEUPS[operator.name].is_case(work)]
+    return [work for work in operator.workloads if not is_small(work) and lineup_of(operator).is_case(work)]
 
 
 def print_report(report: Report) -> None:

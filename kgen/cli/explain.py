@@ -1,11 +1,12 @@
 """`kgen explain`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import click
 
-from kgen.cli.jobs import interpret_without_gpu
+from kgen.cli.jobs import import_option, prepare
 from kgen.cli.options import json_option, parse_dtype, parse_shape, with_option
 from kgen.cli.output import print_json, printable
 from kgen.dtypes import DTYPES
@@ -19,9 +20,16 @@ from kgen.dtypes import DTYPES
     "--dtype", type=parse_dtype, metavar="DTYPE", default="fp32", show_default=True, help="The input's dtype."
 )
 @with_option
+@import_option
 @json_option
 def explain(
-    operator: str, shape: tuple[int, ...], dim: int, dtype: str, options: dict[str, Any], as_json: bool
+    operator: str,
+    shape: tuple[int, ...],
+    dim: int,
+    dtype: str,
+    options: dict[str, Any],
+    imports: Sequence[str],
+    as_json: bool,
 ) -> None:
     """Say which variant and config a call would run, and why.
 
@@ -30,7 +38,7 @@ def explain(
       kgen explain softmax.backward --shape 16x21x262144 --dim 1
       kgen explain attention --shape 4x16x2048x64 --dtype bf16 --with is_causal
     """
-    interpret_without_gpu()
+    prepare(imports, keep_mode=True)
     import torch
 
     from kgen.autotune import Workload

@@ -4,10 +4,12 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from kgen.cli.options import together
 from kgen.dtypes import DTYPES
 
 if TYPE_CHECKING:
@@ -23,15 +25,40 @@ INTERPRETER_NOTICE = (
 )
 
 
-def interpret_without_gpu() -> bool:
-    """Whether the kernels will be interpreted. Triton settles that on import, so this must come first."""
+import_option = click.option(
+    "--import",
+    "imports",
+    metavar="MODULE",
+    multiple=True,
+    help="Also find the OPERATORS of this module or .py file. Repeatable.",
+)
+file_options = together(
+    click.option("--workload", type=click.Path(path_type=Path), metavar="FILE", help="The workloads in a TOML file."),
+    click.option("--model", type=click.Path(path_type=Path), metavar="PATH", help="Those of a Hugging Face config."),
+    click.option("--batch-size", "batch_sizes", type=click.IntRange(1), multiple=True, help="For --model. Repeatable."),
+    click.option("--max-length", type=click.IntRange(1), help="For --model: the longest sequence."),
+    click.option("--training", is_flag=True, help="For --model: backward passes too."),
+)
+
+
+def prepare(imports: Sequence[str], ray_address: str | None = None, *, keep_mode: bool = False) -> bool:
+    """Imports users' operators, and says whether kernels will be interpreted. It must come before Triton's import."""
     import torch
 
-    if not torch.cuda.is_available():
+    if not keep_mode:
+        os.environ["KGEN_MODE"] = "tune"  # for the processes that this one starts too
+    if not torch.cuda.is_available() and ray_address is None:
         os.environ["TRITON_INTERPRET"] = "1"
     from kgen.autotune.compat import INTERPRETING
+    from kgen.ops.registry import include
 
-    return INTERPRETING
+    for module in imports:
+        include(module)
+    if ray_address is None:
+        return INTERPRETING
+    from kgen.serving.cluster import connect
+
+    return not connect(ray_address)
 
 
 def is_small(workload: "Workload") -> bool:
@@ -44,12 +71,12 @@ def make_jobs(
     dim: int | None,
     dtypes: Sequence[str],
     options: dict[str, Any],
+    interpreting: bool,
     by_default: Callable[["Operator"], Sequence["Workload"]] = lambda operator: operator.workloads,
 ) -> list["Job"]:
     """Raises for a bad workload before any work is done."""
     if (dim is not None or options) and not shapes:
         raise click.UsageError(f"{'--with' if options else '--dim'} needs --shape: the built-in shapes have their own")
-    interpreting = interpret_without_gpu()
     import torch
 
     from kgen.autotune import Workload
@@ -59,10 +86,14 @@ def make_jobs(
     chosen, jobs, refusals = [getattr(torch, DTYPES[name].full_name) for name in dtypes], [], []
     for operator in operators_named(names):
         workloads = [work for work in operator.workloads if is_small(work)] if interpreting else by_default(operator)
+        if interpreting and not (workloads or shapes) and operator.workloads:
+            workloads = [min(operator.workloads, key=lambda work: math.prod(work.shape))]
+        if names and not (workloads or shapes):
+            raise click.UsageError(f"{operator.name} declares no workloads for this, so it needs --shape")
         if shapes or chosen:
             dims = -1 if dim is None else dim
             inputs = [Workload(shape, torch.float32, dims, options=options) for shape in shapes] or workloads
-            each_dtype = chosen or [work.dtype for work in workloads]
+            each_dtype = chosen or [work.dtype for work in workloads] or [torch.float32]
             workloads = [replace(work, dtype=dtype) for dtype in each_dtype for work in inputs]
         own = [Job(operator, workload) for workload in dict.fromkeys(workloads)]
         try:
@@ -72,10 +103,36 @@ def make_jobs(
     # With no operator named, the workloads are for those that take them.
     if refusals and (names or not jobs):
         raise refusals[0]
+    return _checked(jobs, interpreting)
+
+
+def file_jobs(
+    dtypes: Sequence[str], interpreting: bool, *, workload: Path | None, model: Path | None, **of_model: Any
+) -> list["Job"]:
+    import torch
+
+    if model is None and (any(of_model.values()) or (dtypes and workload)):
+        raise click.UsageError(
+            "--batch-size, --max-length and --training need --model, and a --workload has its dtypes"
+        )
+    jobs = []
+    if workload:
+        from kgen.serving.workload_file import read_workloads
+
+        jobs += read_workloads(workload)
+    if model:
+        from kgen.serving.model_config import model_workloads
+
+        given = {name: value for name, value in of_model.items() if value}
+        jobs += model_workloads(model, dtypes=[getattr(torch, DTYPES[name].full_name) for name in dtypes], **given)
+    return _checked(jobs, interpreting)
+
+
+def _checked(jobs: list["Job"], interpreting: bool) -> list["Job"]:
     for job in jobs:
         if job.task().is_empty:
             raise click.UsageError(f"{job.workload} is empty, so no kernel runs on it")
-        if interpreting and math.prod(job.workload.shape) > MOST_INTERPRETED_ELEMENTS:
+        if interpreting and job.largest_tensor().numel() > MOST_INTERPRETED_ELEMENTS:
             raise click.UsageError(
                 f"{job.workload} needs a GPU: the interpreter takes {MOST_INTERPRETED_ELEMENTS} elements at most"
             )

@@ -1,13 +1,15 @@
-"""Finds the built-in operators: each module or folder of kgen.ops lists its own in `OPERATORS`.
+"""Finds operators: each module of kgen.ops, and each that users name or register, lists its own in `OPERATORS`.
 
 Where an operator's arguments are not those of its public function, `PUBLIC_ARGUMENTS` has the function between them.
 """
 
 import importlib
+import importlib.metadata
 import inspect
 import pkgutil
-from collections.abc import Callable, Sequence
-from functools import cache
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,15 +18,61 @@ from kgen.autotune import Operator
 from kgen.autotune.explanation import Explanation, explain_task
 from kgen.autotune.operator import task_for
 
+ENTRY_POINTS = "kgen.operators"
 
-def _modules() -> list[ModuleType]:
+# By the folder that a module is imported from, and its name.
+_included: dict[tuple[str, str], ModuleType] = {}
+
+
+def include(module: str) -> None:
+    """Adds a user's operators, from a `.py` file or a module's name."""
+    path = Path(module).absolute()
+    _include([(str(path.parent), path.stem) if path.suffix == ".py" else (str(Path.cwd()), module)])
+
+
+def portable_finder() -> Callable[[str], Operator]:
+    """`operator_named` for another process, which must first import what this one has."""
+    return partial(_named_after_including, tuple(_included))
+
+
+def _named_after_including(modules: Iterable[tuple[str, str]], name: str) -> Operator:
+    _include(modules)
+    return operator_named(name)
+
+
+def _include(modules: Iterable[tuple[str, str]]) -> None:
+    for folder, name in modules:
+        if (folder, name) not in _included:
+            sys.path.append(folder)
+            _included[folder, name] = _imported(name)
+            operators.cache_clear()
+
+
+def _imported(name: str) -> ModuleType:
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:
+        raise ValueError(f"cannot import {name}: {type(error).__name__}: {error}") from error
+    listed = getattr(module, "OPERATORS", None)
+    if not isinstance(listed, list | tuple) or not all(isinstance(operator, Operator) for operator in listed):
+        raise ValueError(f"{module.__file__} must have a list of kgen.autotune.Operator named OPERATORS")
+    return module
+
+
+def _built_in() -> list[ModuleType]:
     names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
     return [importlib.import_module(f"kgen.ops.{name}") for name in names]
 
 
 @cache
 def operators() -> dict[str, Operator]:
-    return {operator.name: operator for module in _modules() for operator in getattr(module, "OPERATORS", ())}
+    registered = [_imported(entry.module) for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)]
+    found: dict[str, Operator] = {}
+    for module in (*_built_in(), *registered, *_included.values()):
+        for operator in getattr(module, "OPERATORS", ()):
+            if found.setdefault(operator.name, operator) is not operator:
+                raise ValueError(f"{module.__name__} declares {operator.name!r}, and another operator has that name")
+    return found
 
 
 def operator_named(name: str) -> Operator:
@@ -52,7 +100,7 @@ def explain(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         operator = operator.__name__
     if isinstance(operator, str):
         operator = operator_named(operator)
-    for module in _modules():
+    for module in _built_in():
         if convert := getattr(module, "PUBLIC_ARGUMENTS", {}).get(operator):
             return explain_task(task_for(operator, convert(*args, **kwargs)))
     call = inspect.signature(operator.describe).bind(*args, **kwargs)

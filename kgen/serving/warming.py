@@ -1,0 +1,66 @@
+"""Compiles and loads winners before traffic comes. It never times anything."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from kgen import modes
+from kgen.autotune import compat, database
+from kgen.autotune.ahead import Job, StoredCall
+from kgen.autotune.contest import describe_error
+from kgen.autotune.device import default_device, goes_to_torch, identify, made_current
+from kgen.autotune.threads import submit
+from kgen.autotune.tuning import load_for_siblings
+from kgen.ops.registry import operators
+
+
+def warmup(workload: str | os.PathLike[str] | None = None) -> int:
+    """Compiles and loads kernels for the current GPU, and says for how many buckets.
+
+    Args:
+        workload: A workload file, whose buckets get their winners or else their guesses. By default, every bucket that
+            has a record from a GPU of this generation.
+    """
+    if workload is None:
+        return warm(recorded_jobs())
+    from kgen.serving.workload_file import read_workloads
+
+    return warm(read_workloads(Path(workload)))
+
+
+def recorded_jobs() -> list[Job]:
+    generation = identify(default_device()).capability.partition(".")[0]
+    records = {
+        record.key[:4]: record
+        for record in database.everything()
+        if record.arguments and record.key.operator in operators()
+        if record.key.capability.partition(".")[0] == generation
+    }
+    return [Job(operators()[one.key.operator], StoredCall(one.arguments, one.tuned_on)) for one in records.values()]
+
+
+def warm(jobs: Sequence[Job]) -> int:
+    device = default_device()
+    if goes_to_torch(device):
+        return 0
+
+    def load(job: Job) -> str | None:
+        try:
+            with modes.warming(), made_current(device):
+                task = job.task(device)
+                load_for_siblings(task, job.operator._selector.choose(task).candidate)
+        except Exception as error:
+            return f"{job.operator.name} {job.workload}: {describe_error(error)}"
+        return None
+
+    modes.forget_guesses()  # records may have come since
+    compat.wait_for_triton()
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "kgen-warm") as pool:
+        attempts = [submit(pool, load, job) for job in jobs]
+    if faults := [fault for attempt in attempts if (fault := attempt.result())]:
+        warnings.warn(
+            f"kgen could not warm up {len(faults)} buckets, such as {faults[0]}", RuntimeWarning, stacklevel=1
+        )
+    return len(jobs) - len(faults)

@@ -1,0 +1,207 @@
+"""Frozen and strict modes, hints, and the search."""
+
+import json
+import sqlite3
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import DEVICE, ROOT, needs_gpu, python, randn
+from kernels import by_blocks
+from triton import Config
+from user_operators import operator, twice, variant
+
+import kgen
+from kgen.autotune import Buffer, autotune, hints, libentry, serial
+from kgen.autotune.ahead import Job
+from kgen.autotune.contest import hold_contest
+from kgen.autotune.operator import task_for
+from kgen.cache.export import read_export
+from kgen.cache.records import Filter
+from kgen.ops.registry import operators
+
+BLOCKS = 16, 32, 64, 128
+
+
+def doubler():
+    """With nothing in memory, as in a new process."""
+    return operator("double", variant("good", blocks=BLOCKS))
+
+
+def edit(store, assignment, block):
+    with sqlite3.connect(store.path) as db:
+        config = json.dumps({"BLOCK": block, "num_warps": 4})
+        db.execute(f"UPDATE records SET {assignment}, config = ? WHERE id = (SELECT max(id) FROM records)", [config])
+
+
+def test_frozen_takes_the_nearest_record_and_logs_one_miss(store, contests):
+    for n, block in (60, 32), (4000, 128):
+        doubler()(randn(n))
+        edit(store, "id = id", block)
+    kgen.configure(mode="frozen")
+    double = doubler()
+    for n, block in (200, 32), (201, 32), (2000, 128):
+        assert torch.equal(double(x := randn(n)), 2 * x)
+        explanation = kgen.explain(double, x)
+        assert (explanation.status, explanation.config["BLOCK"]) == ("untuned", block) and "sizes" in explanation.reason
+    assert len(contests) == 2 and [miss.sizes for miss in store.misses()] == ["n=256", "n=2048"]
+
+
+def test_a_frozen_guess_is_replaced_once_tuning_is_allowed(contests, monkeypatch):
+    kernel = libentry()(autotune([Config({"BLOCK": block}) for block in BLOCKS], ["n"])(twice))
+    double, x, out = doubler(), randn(50), randn(50)
+
+    def run():
+        kernel[by_blocks](x, out, 50)
+        assert torch.equal(double(x), out) and torch.equal(out, 2 * x)
+
+    monkeypatch.setenv("KGEN_MODE", " Frozen")
+    run()
+    assert not contests
+    kgen.configure(mode="tune")
+    run()
+    assert len(contests) == 2
+
+
+def test_strict_names_a_command_that_mends_the_miss(store):
+    kgen.configure(mode="strict")
+    x, mask = randn(3, 41, 5).transpose(1, 2), torch.rand(41, device=DEVICE) > 0.2
+    calls = lambda: kgen.softmax(x, scale=0.37, mask=mask), lambda: kgen.attention(x, x, x, window=(3, 1))
+    for call in calls:
+        with pytest.raises(kgen.NotTunedError, match=r"has no record.*`kgen tune --misses`"):
+            call()
+    with pytest.raises(kgen.NotTunedError, match="KGEN_MODE=tune"):
+        autotune([Config({"BLOCK": block}) for block in BLOCKS], ["n"])(twice)[by_blocks](x, x, 1)
+    result = python("-m", "kgen", "tune", "--misses")
+    assert "2 tuned" in result.stdout and "Skipping twice" in result.stderr
+    assert [miss.operator for miss in store.misses()] == ["twice"]
+    assert kgen.warmup() == 2 and all(call().isfinite().all() for call in calls)
+
+
+def test_a_bad_mode_is_named(monkeypatch):
+    with pytest.raises(ValueError, match="mode must be one of tune, frozen, strict, not 'fast'"):
+        kgen.configure(mode="fast")
+    monkeypatch.setenv("KGEN_MODE", "froze")
+    with pytest.raises(ValueError, match="KGEN_MODE must be"):
+        doubler()(randn(9))
+
+
+def test_a_record_of_another_triton_is_a_hint_and_never_a_hit(store, contests):
+    doubler()(x := randn(50))
+    edit(store, "triton = '3.0.0'", 64)
+    explanation = kgen.explain(doubler(), x)
+    assert (explanation.status, explanation.config["BLOCK"]) == (
+        "untuned",
+        64,
+    ) and "triton (3.0.0" in explanation.reason
+    kgen.configure(mode="strict")
+    with pytest.raises(kgen.NotTunedError):
+        doubler()(x)
+    kgen.configure(mode="tune")
+    doubler()(x)
+    record = store.get(2)
+    assert (record.origin, json.loads(record.config)["BLOCK"], len(store.trials(record))) == ("hint", 64, 1)
+
+
+def test_a_hint_that_has_become_wrong_loses(store):
+    def with_a_fault():
+        return operator("double", variant("wrong", FACTOR=3), variant("good"))
+
+    with_a_fault()(randn(50))
+    old, wrong = store.get(1), task_for(with_a_fault(), [randn(50)]).candidates[0]
+    store.clear(Filter())
+    store.save(replace(old, key=old.key._replace(source="old"), variant="wrong", config=wrong.config), [])
+    with_a_fault()(randn(50))
+    newest = store.records(Filter())[1]
+    assert (newest.variant, newest.origin) == ("good", "contest")
+
+
+def test_another_generation_of_gpu_gives_no_hint(store):
+    doubler()(x := randn(50))
+    edit(store, "capability = '5.0', gpu = 'old'", 64)
+    assert kgen.explain(doubler(), x).config["BLOCK"] == BLOCKS[0]
+
+
+def test_kgen_tune_races_a_record_that_was_only_a_checked_hint(store):
+    command = "-m", "kgen", "tune", "double", "--import", ROOT / "tests/user_operators.py"
+    operator("double", variant("good", blocks=(32, 64)))(randn(100))
+    edit(store, "origin = 'hint'", 64)
+    assert "1 tuned" in python(*command).stdout
+    assert [record.origin for record in store.records(Filter())] == ["contest"]
+
+
+def test_a_rank_that_finishes_second_adopts_the_first_ones_winner(store):
+    first, second = doubler(), doubler()
+    first(x := randn(50))
+    edit(store, "id = id", 16)
+    choice = second._selector.tune(task_for(second, [x]), overwrite=False)
+    assert (choice.record.id, choice.candidate.configs[0].kwargs["BLOCK"]) == (1, 16)
+
+
+def test_a_search_finds_the_best_of_a_smooth_space_in_a_fraction_of_the_trials(monkeypatch):
+    class Bowl:
+        on_gpu = False
+
+        def __init__(self, device):
+            pass
+
+        def sample(self, runs, repeats, reset):
+            configs = {name: json.loads(name[1]) for name in runs}
+            return {name: [1 + abs(one["A"] - 6) + abs(one["B"] - 3)] for name, one in configs.items()}
+
+    monkeypatch.setattr("kgen.autotune.task.Stopwatch", Bowl)
+    task = task_for(doubler(), [randn(5)])
+    task.candidates = [
+        replace(task.candidates[0], configs=(Config({"A": a, "B": b}),)) for a in range(10) for b in range(10)
+    ]
+    task.max_trials = 24
+    trials = hold_contest(task)
+    assert len(trials) == 24 and [trial.status for trial in trials].count("won") == 1
+    assert json.loads(trials[0].config) == {"A": 6, "B": 3, "num_warps": 4}
+
+
+def test_every_built_in_call_survives_json():
+    for one in operators().values():
+        for workload in one.workloads[:12]:
+            task = Job(one, workload).task()
+            again = type(task)(one, serial.from_json(task.as_json()), task.device)
+            assert (again.bucket, again.summary()) == (task.bucket, task.summary())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"dtype": "load"}]',
+        '[{"class": "Popen", "fields": {"args": "ls"}}]',
+        '[{"buffer": [[4], "float32", [-1], 0]}]',
+        '[{"buffer": 3}]',
+        "[" * 5000,
+    ],
+    ids=range(5),
+)
+def test_stored_arguments_are_only_data(text):
+    with pytest.raises(ValueError, match="stored arguments cannot be read"):
+        serial.from_json(text)
+
+
+def test_arguments_with_no_json_form_are_not_stored():
+    assert serial.to_json([Buffer((1,), torch.float32), twice]) == ""
+
+
+@needs_gpu
+def test_a_first_call_during_capture_is_logged_and_later_tuned(store, contests):
+    double, x, graph = doubler(), randn(77), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = double(x)
+    graph.replay()
+    assert torch.equal(y, 2 * x) and not contests and len(store.misses()) == 1
+    double(x)
+    assert len(contests) == 1
+
+
+def test_the_shipped_hints_name_buckets_and_winners_of_todays_operators():
+    records = [record for record, _ in read_export(hints.SHIPPED)]
+    for record in records:
+        task = task_for(operators()[record.key.operator], serial.from_json(record.arguments))
+        assert task.bucket == record.key[:4] and record.variant in task.variant_names
+    assert records

@@ -1,0 +1,119 @@
+"""`kgen tune` survives its candidates, keeps to its budget, and spreads over Ray."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ON_GPU, ROOT, needs_gpu, python
+
+from kgen.cache.records import Filter
+
+IMPORT = "--import", ROOT / "tests/user_operators.py"
+
+
+def kgen(*args, **options):
+    return python("-m", "kgen", *args, timeout=280, **options)
+
+
+def failures(store, record):
+    return {trial.variant: trial.note for trial in store.trials(record) if trial.status == "failed"}
+
+
+def test_a_candidate_that_crashes_is_recorded_as_failed(store):
+    assert "1 tuned" in kgen("tune", "fragile", *IMPORT).stdout
+    (record,) = store.records(Filter())
+    assert record.variant == "good"
+    assert failures(store, record) == dict.fromkeys(["crashes", "late"], "it crashed the worker: Killed")
+
+
+def test_a_candidate_that_hangs_is_recorded_as_failed(store):
+    seconds = 25 if ON_GPU else 8  # the others must compile within it
+    kgen("tune", "sticky", "--shape", "100", "--time-limit", f"{seconds}s", *IMPORT)
+    (record,) = store.records(Filter())
+    assert failures(store, record) == {"hangs": f"it did not finish in {seconds} s"}
+
+
+@needs_gpu
+def test_a_candidate_that_corrupts_the_context_is_recorded_as_failed(store):
+    kgen("tune", "wild", *IMPORT)
+    (record,) = store.records(Filter())
+    assert record.variant == "good" and "corrupted the CUDA context" in failures(store, record)["strays"]
+
+
+def test_a_job_that_cannot_be_tuned_does_not_stop_the_others(store):
+    result = kgen("tune", "double", "hopeless", *IMPORT, check=False, env={"KGEN_MODE": "strict"})
+    assert result.returncode == 1 and "cannot tune hopeless fp32 100: no candidate" in result.stderr
+    assert [record.key.operator for record in store.records(Filter())] == ["double"]
+
+
+def test_a_budget_stops_the_run_and_keeps_what_it_has(store):
+    from kgen.autotune.ahead import Job
+    from kgen.ops import registry
+    from kgen.serving.dispatch import dispatch, local_crews
+
+    registry.include(str(IMPORT[1]))
+    try:
+        sticky, crews = registry.operator_named("sticky"), local_crews(registry.portable_finder(), 1000, 1)
+    finally:
+        registry._included.clear()
+        registry.operators.cache_clear()
+    quick, endless = (Job(sticky, workload) for workload in sticky.workloads)
+    try:
+        assert len(list(dispatch([quick], crews, store, force=False, deadline=None))) == len(crews)
+        assert list(dispatch([endless], crews, store, force=False, deadline=time.monotonic() + 1)) == []
+    finally:
+        for (seat,) in crews.values():
+            seat.stop()
+    assert {record.key.sizes for record in store.records(Filter())} == {"n=16"}
+    assert "budget ran out with 2 left" in kgen("tune", "sticky", "--budget", "1s", *IMPORT).stdout
+
+
+def test_an_entry_point_registers_operators_for_every_command(tmp_path):
+    (info := tmp_path / "mine-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[kgen.operators]\nmine = user_operators\n")
+    env = {"PYTHONPATH": os.pathsep.join([*map(str, [tmp_path, ROOT / "tests", ROOT]), *filter(None, sys.path)])}
+    (case,) = json.loads(kgen("bench", "double", "--json", env=env).stdout)["cases"]
+    assert case["variant"] == "good" and case["peers"]["torch"] > 0
+    assert json.loads(kgen("explain", "double", "--shape", "99", "--json", env=env).stdout)["status"] == "tuned"
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A Ray cluster on loopback, and the environment to reach it with."""
+    pytest.importorskip("ray")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    env = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which keeps Ray on 127.0.0.1
+        "RAY_AUTH_MODE": "disabled",
+        "KGEN_TEST_MARKER": str(tmp_path / "lost"),
+        "KGEN_CACHE": str(tmp_path / "never written"),
+        "PYTHONPATH": str(ROOT),
+    }
+    with tempfile.TemporaryDirectory() as folder:  # pytest's is too long for a socket's name
+        options = f"--port={port}", f"--temp-dir={folder}", "--node-ip-address=127.0.0.1", "--num-cpus=2"
+        quiet = "--include-dashboard=false", "--disable-usage-stats", "--object-store-memory=100000000"
+        command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", *options, *quiet]
+        environment = os.environ | env | {"PYTHONUNBUFFERED": "1"}
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as head:
+            try:
+                assert any("--block" in line for line in head.stdout), "Ray did not start"
+                yield f"127.0.0.1:{port}", {name: value for name, value in env.items() if name.startswith("RAY")}
+            finally:
+                head.terminate()
+
+
+def test_ray_retries_a_lost_workers_job_and_fills_one_database(cluster, store, tmp_path):
+    address, env = cluster
+    assert "3 tuned" in kgen("tune", "spread", "--ray", address, *IMPORT, env=env).stdout
+    assert sorted(record.key.sizes for record in store.records(Filter())) == ["n=1024", "n=128", "n=16"]
+    assert (tmp_path / "lost").exists() and not (tmp_path / "never written").exists()
