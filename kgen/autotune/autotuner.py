@@ -10,13 +10,14 @@ import triton
 from torch import Tensor
 from triton import Config
 
+from kgen import modes
 from kgen.autotune import compat
-from kgen.autotune.call import Arguments, Call, Hook
+from kgen.autotune.call import Arguments, Call, evaluate_grid
 from kgen.autotune.candidates import OPTION_DEFAULTS, Candidate, chosen_options
 from kgen.autotune.descriptors import has_descriptor
 from kgen.autotune.device import gpu_to_watch, tensors_in
 from kgen.autotune.kernel_task import KernelTask
-from kgen.autotune.layers import Choose, Heuristics, Layer, Origin
+from kgen.autotune.layers import Choose, Heuristics, Launch, Layer, Origin
 from kgen.autotune.reference import Reference
 from kgen.autotune.selection import Selector
 from kgen.autotune.signature import NoSignature, remember, signature
@@ -27,7 +28,7 @@ class Route(NamedTuple):
     """A choice, in the form that is quickest to follow again."""
 
     steps: list[Arguments | Heuristics]
-    hooks: tuple[Hook, ...]
+    launch: Launch
     configs: list[tuple["Autotuner", Config]]
     inner_key: Arguments
     """The part of the key that inner layers supply, and that is therefore checked afterwards."""
@@ -177,7 +178,8 @@ class Autotuner(Layer, triton.runtime.Autotuner):
         taken = call.given.keys() | call.supplied.keys()
         steps: list[Any] = [{name: value for name, value in OPTION_DEFAULTS.items() if name not in taken}]
         configs = dict(zip(self._autotuners, candidate.configs, strict=True))
-        steps += [_values_of(configs[layer]) if layer in configs else layer for layer in self._layers]
+        steps[0] |= _values_of(configs[self])
+        steps += [_values_of(configs[layer]) if layer in configs else layer for layer in self._layers[1:]]
         inner_key = {name: chosen.supplied[name] for name in self._key_names if name in chosen.supplied.keys() - taken}
         if any(True for _ in tensors_in(inner_key.values())):
             return
@@ -186,12 +188,12 @@ class Autotuner(Layer, triton.runtime.Autotuner):
             key = self._route_key(call.arguments, (positional, *list(call.given)[positional:]))
         except NoSignature:
             return
-        route = Route(steps, chosen.hooks, list(configs.items()), inner_key, gpu_to_watch(task.device))
+        route = Route(steps, _launch_like(chosen), list(configs.items()), inner_key, gpu_to_watch(task.device))
         remember(self._routes, key, route)
 
-    def _recall(self, arguments: Arguments, form: Hashable) -> tuple[Hook, ...] | None:
+    def _recall(self, arguments: Arguments, form: Hashable) -> Launch | None:
         try:
-            steps, hooks, configs, inner_key, gpu = self._routes[self._route_key(arguments, form)]
+            steps, launch, configs, inner_key, gpu = self._routes[self._route_key(arguments, form)]
         except (KeyError, NoSignature):
             return None
         if gpu is not None and gpu != compat.current_gpu():
@@ -205,7 +207,15 @@ class Autotuner(Layer, triton.runtime.Autotuner):
             return None
         for tuner, config in configs:
             tuner.best_config = config
-        return hooks
+        return launch
+
+
+def _launch_like(call: Call) -> Launch:
+    """A route's key changes with the mode, so the mode need not be read again."""
+    kernel, hooks = call.kernel, call.hooks
+    if hooks or compat.INTERPRETING or modes.current() not in ("tune", "frozen"):
+        return lambda grid, arguments: Call(kernel, grid, arguments, {}, {}, hooks).launch()
+    return lambda grid, arguments: compat.run_kernel(kernel, evaluate_grid(grid, arguments), arguments)
 
 
 def _values_of(config: Config) -> Arguments:

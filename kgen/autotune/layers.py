@@ -10,13 +10,15 @@ import triton
 from torch.compiler import is_dynamo_compiling
 from triton import Config
 
-from kgen.autotune.call import Arguments, Call, Hook
+from kgen.autotune.call import Arguments, Call
 from kgen.autotune.compat import KERNEL_TYPES
 from kgen.autotune.device import device_of, made_current
 from kgen.autotune.dynamo import never_compiled
 
 Choose = Callable[[Sequence[Config]], Config]
 """Answers an Autotuner's question: which of these configs?"""
+Launch = Callable[[Any, Arguments], Any]
+"""Takes a grid and all the arguments."""
 
 
 class Origin(NamedTuple):
@@ -78,8 +80,8 @@ class Layer(ABC):
         if self._autotuners:
             arguments = self._defaults.copy()
             arguments.update(zip(self.arg_names, args), **kwargs)  # noqa: B905 (a keyword would slow zip down)
-            if (hooks := self._recall(arguments, (len(args), *kwargs))) is not None:
-                return Call(self._kernel, grid, arguments, {}, {}, hooks).launch()
+            if launch := self._recall(arguments, (len(args), *kwargs)):
+                return launch(grid, arguments)
         call = Call.bind(self._kernel, grid, args, kwargs)
         with made_current(device_of(call.given.values())):
             return self._choose(call, Origin(len(args)))[0].launch()
@@ -102,8 +104,8 @@ class Layer(ABC):
     def _compile(self, call: Call, origin: Origin) -> Any:
         return self.fn._compile(call, origin) if isinstance(self.fn, Layer) else call.compile()
 
-    def _recall(self, arguments: Arguments, form: Hashable) -> tuple[Hook, ...] | None:
-        """Completes `arguments` from an earlier choice and returns its hooks, or None if there is none.
+    def _recall(self, arguments: Arguments, form: Hashable) -> Launch | None:
+        """Completes `arguments` from an earlier choice and returns its launch, or None if there is none.
 
         `form` tells which arguments were passed by position and which by name.
         """
@@ -145,7 +147,7 @@ class Heuristics(Layer, triton.runtime.Heuristics):
     def _compile(self, call: Call, origin: Origin) -> Any:
         return super()._compile(self._step(call), origin)
 
-    def _recall(self, arguments: Arguments, form: Hashable) -> tuple[Hook, ...] | None:
+    def _recall(self, arguments: Arguments, form: Hashable) -> Launch | None:
         self._supply(arguments)
         return self.fn._recall(arguments, form)
 

@@ -78,7 +78,7 @@ def _specialisation(call: Call) -> Hashable:
     """Calls that differ only in lengths, and agree in this, share a binary."""
     constexprs = _constexprs(call)
 
-    def kind(value: Any) -> Hashable:
+    def kind(value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(kind, value))
         if compat.is_descriptor(value):
