@@ -41,7 +41,8 @@ def test_frozen_takes_the_nearest_record_and_logs_one_miss(store, contests):
     kgen.configure(mode="frozen")
     double = doubler()
     for n, block in (200, 32), (201, 32), (2000, 128):
-        assert torch.equal(double(x := randn(n)), 2 * x)
+        x = randn(n)
+        assert torch.equal(double(x), 2 * x)
         explanation = kgen.explain(double, x)
         assert (explanation.status, explanation.config["BLOCK"]) == ("untuned", block) and "sizes" in explanation.reason
     assert len(contests) == 2 and [miss.sizes for miss in store.misses()] == ["n=256", "n=2048"]

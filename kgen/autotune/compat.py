@@ -6,11 +6,11 @@ A private fast path is taken only on versions where it has run on a GPU.
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -37,6 +37,7 @@ any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 PROFILER_HOOKS: list[Any] = triton.knobs.runtime.launch_enter_hook.calls
 """While Proton or another profiler has a hook here, launches must go through Triton."""
 
+F = TypeVar("F", bound=Callable[..., Any])
 Grid = tuple[int, int, int]
 
 
@@ -47,6 +48,18 @@ def in_forward_mode_ad() -> bool:
 def is_tracing() -> bool:
     """By `torch.jit.trace` or `make_fx`, neither of which would see a launch."""
     return torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def never_compiled(function: F) -> F:
+    """After a graph break, Dynamo compiles each function that is called. This one and its callees are left alone.
+
+    `torch.compiler.disable` would import Dynamo, which takes a second, and would add to the cost of every launch.
+    """
+    with suppress(AttributeError, TypeError):  # without these names a graph break is only slower
+        frames: Any = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def current_gpu() -> int:

@@ -9,7 +9,6 @@ from triton import Config
 from kgen.autotune import compat
 from kgen.autotune.call import Call, evaluate_grid
 from kgen.autotune.device import device_of, gpu_to_watch, made_current, tensors_in
-from kgen.autotune.dynamo import never_compiled
 from kgen.autotune.layers import Choose, Layer, Origin
 from kgen.autotune.signature import NoSignature, remember, signature
 
@@ -39,7 +38,7 @@ class LibEntry(Layer):
             raise AttributeError(f"{self.__name__} has no @autotune, and so no configs")
         return self._autotuners[0]
 
-    @never_compiled
+    @compat.never_compiled
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         passed = (*args, *kwargs.values()) if kwargs else args
         try:

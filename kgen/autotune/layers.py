@@ -11,9 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from triton import Config
 
 from kgen.autotune.call import Arguments, Call
-from kgen.autotune.compat import KERNEL_TYPES
+from kgen.autotune.compat import KERNEL_TYPES, never_compiled
 from kgen.autotune.device import device_of, made_current
-from kgen.autotune.dynamo import never_compiled
 
 Choose = Callable[[Sequence[Config]], Config]
 """Answers an Autotuner's question: which of these configs?"""
@@ -116,11 +115,11 @@ def innermost(kernel: Any) -> Any:
     return kernel._kernel if isinstance(kernel, Layer) else kernel
 
 
-def resolve(kernel: Any, call: Call, choose: Choose) -> tuple[Call, bool]:
+def resolve(kernel: Any, call: Call, choose: Choose) -> Call:
     """Takes a call through all the layers, and asks `choose` at each Autotuner."""
     for layer in kernel._layers if isinstance(kernel, Layer) else ():
         call = layer._step(call, choose)
-    return call, True
+    return call
 
 
 class Heuristics(Layer, triton.runtime.Heuristics):

@@ -91,7 +91,7 @@ class _Recorder:
 
     def __getitem__(self, grid: Any) -> Callable[..., Arguments]:
         def record(*args: Any, **kwargs: Any) -> Arguments:
-            call, _ = resolve(self._kernel, Call.bind(innermost(self._kernel), grid, args, kwargs), self._choose)
+            call = resolve(self._kernel, Call.bind(innermost(self._kernel), grid, args, kwargs), self._choose)
             self._calls.append(call)
             return call.arguments
 
