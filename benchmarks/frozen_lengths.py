@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+ROOT = Path(__file__).resolve().parent.parent
 LONGEST, COUNT = 2048, 1000
 WORKLOAD = f"""
 [[workload]]
@@ -85,6 +86,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         (workload := Path(folder, "lengths.toml")).write_text(WORKLOAD)
         env = os.environ | {"KGEN_CACHE": f"{folder}/records.db", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
         start = time.perf_counter()
         command = [sys.executable, "-m", "kgen", "tune", "--workload", workload]
         summary = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[

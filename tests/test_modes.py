@@ -48,7 +48,7 @@ def test_frozen_takes_the_nearest_record_and_logs_one_miss(store, contests):
     assert len(contests) == 2 and [miss.sizes for miss in store.misses()] == ["n=256", "n=2048"]
 
 
-def test_a_frozen_guess_is_replaced_once_tuning_is_allowed(contests, monkeypatch):
+def test_a_frozen_guess_is_replaced_once_tuning_is_allowed(contests, monkeypatch, store):
     kernel = libentry()(autotune([Config({"BLOCK": block}) for block in BLOCKS], ["n"])(twice))
     double, x, out = doubler(), randn(50), randn(50)
 
@@ -58,10 +58,10 @@ def test_a_frozen_guess_is_replaced_once_tuning_is_allowed(contests, monkeypatch
 
     monkeypatch.setenv("KGEN_MODE", " Frozen")
     run()
-    assert not contests
+    assert not contests and len(store.misses()) == 2
     kgen.configure(mode="tune")
     run()
-    assert len(contests) == 2
+    assert len(contests) == 2 and not store.misses()
 
 
 def test_strict_names_a_command_that_mends_the_miss(store):
@@ -77,6 +77,22 @@ def test_strict_names_a_command_that_mends_the_miss(store):
     assert "2 tuned" in result.stdout and "Skipping twice" in result.stderr
     assert [miss.operator for miss in store.misses()] == ["twice"]
     assert kgen.warmup() == 2 and all(call().isfinite().all() for call in calls)
+
+
+def test_a_guess_that_was_warmed_up_is_still_logged_as_a_miss(store, tmp_path, contests):
+    (file := tmp_path / "calls.toml").write_text('[[workload]]\noperator = "logsumexp"\nshape = "4x29"\ndtype = "fp32"')
+    kgen.configure(mode="frozen")
+    assert kgen.warmup(file) == 2 and not store.misses()
+    kgen.logsumexp(randn(4, 29), -1)
+    assert len(store.misses()) == 1 and not contests
+
+
+def test_warmup_takes_a_users_operator_or_says_that_it_cannot(store):
+    (double := doubler())(randn(50))
+    assert kgen.warmup() == 1 and double.name == "double"
+    edit(store, "operator = 'elsewhere'", 16)
+    with pytest.warns(RuntimeWarning, match="does not warm up elsewhere"):
+        assert kgen.warmup() == 0
 
 
 def test_a_bad_mode_is_named(monkeypatch):

@@ -74,6 +74,22 @@ def test_a_budget_stops_the_run_and_keeps_what_it_has(store):
     assert "budget ran out with 2 left" in kgen("tune", "sticky", "--budget", "1s", *IMPORT).stdout
 
 
+def test_a_stuck_worker_ends_when_kgen_tune_is_killed(tmp_path):
+    command = [sys.executable, "-m", "kgen", "tune", "sticky", "--shape", "100", *IMPORT]
+    env = os.environ | {"KGEN_TEST_MARKER": str(marker := tmp_path / "stuck")}
+    with subprocess.Popen(command, env=env, cwd=ROOT, stdout=subprocess.PIPE) as tuner:
+        while not marker.exists() and tuner.poll() is None:
+            time.sleep(0.1)
+        tuner.kill()
+        tuner.communicate(timeout=30)  # the worker holds the same pipe
+    assert marker.exists()
+
+
+def test_a_file_that_another_module_hides_is_named(tmp_path):
+    (file := tmp_path / "json.py").write_text("OPERATORS = []")
+    assert f"rename {file}" in kgen("tune", "--import", file, check=False).stderr
+
+
 def test_an_entry_point_registers_operators_for_every_command(tmp_path):
     (info := tmp_path / "mine-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: mine\nVersion: 1\n")

@@ -56,6 +56,8 @@ def crash_when_timed(args, calls=[]):  # noqa: B006
 
 def hang_on_long_inputs(args):
     if args["n"] > 50:
+        if marker := os.environ.get("KGEN_TEST_MARKER"):
+            Path(marker).touch()
         time.sleep(1000)
 
 

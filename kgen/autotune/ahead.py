@@ -21,6 +21,7 @@ from kgen.autotune.operator import Operator
 from kgen.autotune.operator_task import OperatorTask
 from kgen.autotune.selection import Choice
 from kgen.autotune.serial import from_json
+from kgen.autotune.threads import end_with_parent
 
 # Starting the processes takes seconds. Fewer jobs than this compile sooner on the tuner's own threads.
 FEWEST_JOBS_FOR_PROCESSES = 5
@@ -88,7 +89,7 @@ def in_processes(
     """
     workers = max(1, min(len(jobs), len(os.sched_getaffinity(0)), MOST_PROCESSES, at_most))
     others = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start, (initializer,))
     pending = {pool.submit(work, job.operator.name, job.workload) for job in jobs}
     ours = set(multiprocessing.active_children()) - others
     try:
@@ -102,6 +103,12 @@ def in_processes(
         for process in ours if pending else ():
             process.kill()
         pool.shutdown()
+
+
+def _start(initializer: Callable[[], None] | None) -> None:
+    end_with_parent()
+    if initializer:
+        initializer()
 
 
 def precompile(jobs: Sequence[Job], find_operator: Callable[[str], Operator], **limits: Any) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 
@@ -17,6 +18,9 @@ from kgen.autotune.selection import Selector
 from kgen.autotune.signature import ALIGNMENT, remember, signature
 
 Part = tuple[Sequence[Any], Sequence[Tensor]]
+
+declared: WeakValueDictionary[str, "Operator"] = WeakValueDictionary()
+"""This process's operators, registered or not."""
 
 
 class Operator:
@@ -52,6 +56,7 @@ class Operator:
         self.workloads, self.arguments, self.sample, self.condition = workloads, arguments, sample, condition
         self._selector = Selector()
         self._plans: dict[Hashable, Plan] = {}
+        declared[name] = self
 
     def __call__(self, *args: Any) -> Any:
         key = signature(args)

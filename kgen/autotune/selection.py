@@ -105,14 +105,15 @@ class Selector:
         return choice and self._keep(task, choice), record
 
     def _guess(self, task: Task, mode: str) -> Choice:
-        if mode != "warming":
-            miss = Miss(*task.bucket, task.key.gpu, task.summary(), task.as_json())
-            database.log_miss(miss)
-            what = f"{miss.operator} on {miss.summary} has no record for {miss.gpu}"
-            mend = "run `kgen tune --misses`" if miss.arguments else "run this program once with KGEN_MODE=tune"
-            if mode == "strict":
-                raise modes.NotTunedError(f"{what}, and the mode is strict: {mend}")
-            logging.getLogger("kgen").info("%s, so kgen guesses; to mend that, %s", what, mend)
+        if mode == "warming":  # not remembered, or the call that it stands for would log no miss
+            return Choice(_best_guess(task))
+        miss = Miss(*task.bucket, task.key.gpu, task.summary(), task.as_json())
+        database.log_miss(miss)
+        what = f"{miss.operator} on {miss.summary} has no record for {miss.gpu}"
+        mend = "run `kgen tune --misses`" if miss.arguments else "run this program once with KGEN_MODE=tune"
+        if mode == "strict":
+            raise modes.NotTunedError(f"{what}, and the mode is strict: {mend}")
+        logging.getLogger("kgen").info("%s, so kgen guesses; to mend that, %s", what, mend)
         guess = _best_guess(task)
         remember(self._guesses, _moment(task), Winner(guess.variant, guess.configs, None))
         return Choice(guess)

@@ -39,8 +39,9 @@ def adopt(task: Task, record: Record) -> Candidate | None:
     return candidate if candidate and load_error(candidate) is None else None
 
 
-def load_for_siblings(task: Task, winner: Candidate) -> None:
+def load_for_siblings(task: Task, winner: Candidate, steward: Steward | None = None) -> None:
     """So that the other calls of the bucket compile nothing."""
     for sibling in task.siblings():
         if (walk := sibling.walk(winner.variant)) and (same := candidate_with(winner.variant, walk, winner.configs)):
-            load_error(same)
+            with (steward or Steward()).watching(None):
+                load_error(same)

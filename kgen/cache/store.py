@@ -20,6 +20,7 @@ from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Tr
 
 BUSY_TIMEOUT_SECONDS = 5.0
 MOST_NEIGHBOURS = 500
+FORGET_MISS = "DELETE FROM misses WHERE (operator, dtype, layout, sizes, gpu) = (?, ?, ?, ?, ?)"
 TRIAL_COLUMNS = "variant, config, status, microseconds, note"
 
 Outcome = Literal["added", "replaced", "kept"]
@@ -67,7 +68,7 @@ class Store:
 
     def forget_miss(self, miss: Miss) -> None:
         with self._connect() as db, _write_lock(db):
-            db.execute("DELETE FROM misses WHERE (operator, dtype, layout, sizes, gpu) = (?, ?, ?, ?, ?)", miss[:5])
+            db.execute(FORGET_MISS, miss[:5])
 
     def get(self, record_id: int) -> Record | None:
         return next(iter(self._select("id = :id", {"id": record_id})), None)
@@ -117,6 +118,7 @@ class Store:
         Without `overwrite` that is the first to be written for the key, except that a contest replaces a hint.
         """
         with self._connect(create=True) as db, _write_lock(db):
+            db.execute(FORGET_MISS, record.key[:5])
             return _put(db, record, trials, overwrite)[0]
 
     def merge(

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from kgen.cache.store import Store
     from kgen.serving.worker import Outcome
 
+# `poll` takes no more than 24 days.
+LONGEST_WAIT_SECONDS = 7 * 24 * 3600
+
 
 @click.command()
 @workload_options
@@ -63,6 +66,7 @@ def tune(
       kgen tune --misses
     """
     deadline = None if budget is None else time.monotonic() + budget
+    time_limit = min(time_limit, LONGEST_WAIT_SECONDS)
     if (misses or files["workload"] or files["model"]) and (operators or shapes or options or dim is not None):
         raise click.UsageError("--misses, --workload and --model name their own operators and shapes")
     if address is not None and importlib.util.find_spec("ray") is None:
@@ -71,8 +75,8 @@ def tune(
     from kgen.cache.store import Store
 
     store = Store(cache_path())
-    logged = _tunable_misses(store) if misses else {}
-    jobs = [*logged, *file_jobs(dtypes, interpreting, **files)]
+    logged = _tunable_misses(store) if misses else []
+    jobs = [*(job for job, _ in logged), *file_jobs(dtypes, interpreting, **files)]
     if not (misses or files["workload"] or files["model"]):
         jobs = make_jobs(operators, shapes, dim, dtypes, options, interpreting)
     store.check_writable()
@@ -80,17 +84,17 @@ def tune(
 
     outcomes, expected = _run(jobs, store, force, deadline, time_limit, address) if jobs else ([], 0)
     tuned = {(*outcome.record.key[:4], outcome.record.key.gpu) for _, outcome in outcomes if outcome.record}
-    for miss in logged.values():
+    for _, miss in logged:
         if miss[:5] in tuned:
             store.forget_miss(miss)
     _report(sorted(outcomes, key=lambda pair: jobs.index(pair[0])), expected - len(outcomes), interpreting)
 
 
-def _tunable_misses(store: "Store") -> dict["Job", Miss]:
+def _tunable_misses(store: "Store") -> list[tuple["Job", Miss]]:
     from kgen.autotune.ahead import Job, StoredCall
     from kgen.ops.registry import operators
 
-    tunable = {}
+    tunable = []
     for miss in store.misses():
         try:
             if not miss.arguments:
@@ -98,7 +102,7 @@ def _tunable_misses(store: "Store") -> dict["Job", Miss]:
             if miss.operator not in operators():
                 raise ValueError("name its module with --import")
             (job := Job(operators()[miss.operator], StoredCall(miss.arguments, miss.summary))).task()
-            tunable[job] = miss
+            tunable.append((job, miss))
         except Exception as error:
             click.echo(printable(f"Skipping {miss.operator} on {miss.summary}: {error}"), err=True)
     return tunable

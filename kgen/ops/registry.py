@@ -5,6 +5,7 @@ Where an operator's arguments are not those of its public function, `PUBLIC_ARGU
 
 import importlib
 import importlib.metadata
+import importlib.util
 import inspect
 import pkgutil
 import sys
@@ -27,7 +28,15 @@ _included: dict[tuple[str, str], ModuleType] = {}
 def include(module: str) -> None:
     """Adds a user's operators, from a `.py` file or a module's name."""
     path = Path(module).absolute()
-    _include([(str(path.parent), path.stem) if path.suffix == ".py" else (str(Path.cwd()), module)])
+    if path.suffix != ".py":
+        return _include([(str(Path.cwd()), module)])
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    sys.path.append(str(path.parent))
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    if found is None or found.origin is None or Path(found.origin).resolve() != path.resolve():
+        raise ValueError(f"rename {path}: Python cannot import it as {path.stem}, or has another module of that name")
+    return _include([(str(path.parent), path.stem)])
 
 
 def portable_finder() -> Callable[[str], Operator]:

@@ -30,6 +30,7 @@ class Supervisor:
     def run(self, order: Order) -> Outcome:
         while True:
             suspects: set[Name] = set()
+            self._won: Outcome | None = None
             try:
                 return self._attempt(order, suspects)
             except _Lost as loss:
@@ -39,6 +40,8 @@ class Supervisor:
                     if self._stopped:
                         return Outcome(error="stopped")
                     self._start()
+                if self._won:  # it was lost while compiling for the rest of the bucket
+                    return self._won
                 if len(suspects) == 1:
                     order = replace(order, barred={**order.barred, suspects.pop(): str(loss)})
                 elif had_started and not order.one_at_a_time:
@@ -78,7 +81,9 @@ class Supervisor:
                 return detail
             if kind == "lost":
                 raise _Lost(detail)
-            if detail is not None:
+            if kind == "won":
+                self._won = detail
+            elif detail is not None:
                 (suspects.add if kind == "start" else suspects.discard)(detail)
 
     def _receive(self, seconds: float) -> Any:

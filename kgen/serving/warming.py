@@ -11,6 +11,7 @@ from kgen.autotune import compat, database
 from kgen.autotune.ahead import Job, StoredCall
 from kgen.autotune.contest import describe_error
 from kgen.autotune.device import default_device, goes_to_torch, identify, made_current
+from kgen.autotune.operator import declared
 from kgen.autotune.threads import submit
 from kgen.autotune.tuning import load_for_siblings
 from kgen.ops.registry import operators
@@ -35,10 +36,17 @@ def recorded_jobs() -> list[Job]:
     records = {
         record.key[:4]: record
         for record in database.everything()
-        if record.arguments and record.key.operator in operators()
-        if record.key.capability.partition(".")[0] == generation
+        if record.arguments and record.key.capability.partition(".")[0] == generation
     }
-    return [Job(operators()[one.key.operator], StoredCall(one.arguments, one.tuned_on)) for one in records.values()]
+    known = {**declared, **operators()}
+    if unknown := sorted({name for name, *_ in records} - known.keys()):
+        message = f"kgen does not warm up {', '.join(unknown)}: import the module first, or name it with --import"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return [
+        Job(known[record.key.operator], StoredCall(record.arguments, record.tuned_on))
+        for record in records.values()
+        if record.key.operator in known
+    ]
 
 
 def warm(jobs: Sequence[Job]) -> int:
@@ -57,9 +65,12 @@ def warm(jobs: Sequence[Job]) -> int:
 
     modes.forget_guesses()  # records may have come since
     compat.wait_for_triton()
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "kgen-warm") as pool:
-        attempts = [submit(pool, load, job) for job in jobs]
-    if faults := [fault for attempt in attempts if (fault := attempt.result())]:
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "kgen-warm")
+    try:
+        faults = [fault for attempt in [submit(pool, load, job) for job in jobs] if (fault := attempt.result())]
+    finally:
+        pool.shutdown(cancel_futures=True)  # on Ctrl-C
+    if faults:
         warnings.warn(
             f"kgen could not warm up {len(faults)} buckets, such as {faults[0]}", RuntimeWarning, stacklevel=1
         )

@@ -16,6 +16,7 @@ from kgen.autotune import Operator, Workload, compat
 from kgen.autotune.ahead import Job, StoredCall
 from kgen.autotune.candidates import Candidate, Name
 from kgen.autotune.contest import Steward, describe_error
+from kgen.autotune.threads import end_with_parent
 from kgen.autotune.tuning import adopt, load_for_siblings, make_record
 from kgen.cache.records import Record, Trial
 
@@ -43,6 +44,7 @@ class Outcome:
 
 def serve(connection: Connection, gpu: int | None, find_operator: Callable[[str], Operator]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor decides
+    end_with_parent()
     modes.configure(mode="tune")
     if gpu is not None:
         torch.cuda.set_device(gpu)
@@ -65,16 +67,17 @@ def serve(connection: Connection, gpu: int | None, find_operator: Callable[[str]
         connection.send(("done", outcome))
 
 
-def _fulfil(order: Order, operator: Operator, steward: Steward) -> Outcome:
+def _fulfil(order: Order, operator: Operator, steward: "_Reporter") -> Outcome:
     task = Job(operator, order.workload).task()
     hit = next((record for record in order.stored if record.key == task.key and record.origin == "contest"), None)
     if hit and not order.force and (winner := adopt(task, hit)):
         outcome = Outcome(hit)
     else:
-        outcome = Outcome(*(made := make_record(task, order.stored, in_a_hurry=False, steward=steward)))
-        winner = adopt(task, made[0])
+        record, trials = make_record(task, order.stored, in_a_hurry=False, steward=steward)
+        outcome, winner = Outcome(record, trials), adopt(task, record)
+    steward.send("won", outcome)
     if winner:
-        load_for_siblings(task, winner)
+        load_for_siblings(task, winner, steward)
     return outcome
 
 
@@ -86,12 +89,12 @@ class _Reporter(Steward):
     @contextmanager
     def watching(self, candidate: Candidate | None) -> Iterator[None]:
         name = candidate and candidate.name
-        self._send("start", name)
+        self.send("start", name)
         try:
             yield
         finally:
             self._leave_if_the_context_is_lost()
-            self._send("end", name)
+            self.send("end", name)
 
     def _leave_if_the_context_is_lost(self) -> None:
         """After a fault such as an illegal address, every later CUDA call of the process fails."""
@@ -99,9 +102,9 @@ class _Reporter(Steward):
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
         except RuntimeError as error:
-            self._send("lost", f"it corrupted the CUDA context: {describe_error(error)}")
+            self.send("lost", f"it corrupted the CUDA context: {describe_error(error)}")
             os._exit(1)
 
-    def _send(self, *message: Any) -> None:
+    def send(self, *message: Any) -> None:
         with self._lock:
             self._connection.send(message)
