@@ -73,6 +73,15 @@ def test_bench_compares_attentions_errors_with_sdpas():
     assert all(0 < backward["errors"][name]["mean dk"] < 2**-9 for name in ("kgen", "SDPA"))
 
 
+def test_an_operator_with_only_small_workloads_is_benchmarked_on_them():
+    from user_operators import GOOD, operator
+
+    from kgen.cli.bench import _cases
+
+    assert [work.shape for work in _cases(operator("small", GOOD, sizes=[9]))] == [(9,)]
+    assert [work.shape for work in _cases(operator("both", GOOD, sizes=[9, 10**6]))] == [(10**6,)]
+
+
 def test_with_no_operator_a_shape_is_for_those_that_take_it():
     kgen("tune", "--shape", "1x1x4x8", "--dtype", "fp16", "--with", "is-causal")
     assert [(record["operator"], record["layout"]) for record in as_json("cache", "list")] == [
@@ -201,3 +210,13 @@ def test_generate_finds_and_mends_every_difference(tmp_path, monkeypatch):
     assert "softmax_fp16.py is changed, softmax_fp32.py is missing, stray.py is orphaned" in message
     kgen("generate")
     kgen("generate", "--check")
+
+
+def test_a_peer_that_is_a_closure_can_be_compiled(monkeypatch):
+    import torch
+
+    from kgen.bench.lineup import compiled
+
+    factor, x = 3, torch.ones(2)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    assert compiled(lambda x: x * factor, x)(x).tolist() == [3, 3]

@@ -75,6 +75,15 @@ def test_two_launches_share_a_zeroed_workspace_and_a_config():
         assert torch.equal(operator(x), x * 2)
 
 
+def test_a_full_table_of_plans_loses_only_its_oldest(monkeypatch):
+    monkeypatch.setattr("kgen.autotune.operator.MOST_PLANS", 3)
+    operator, kept = doubler(variant("right")), []
+    for n in range(40, 46):
+        operator(randn(n))
+        kept.append(list(operator._plans))
+    assert [len(keys) for keys in kept] == [1, 2, 3, 3, 3, 3] and kept[-1][:2] == kept[-2][1:]
+
+
 def test_sizes_are_tuned_by_the_bucket(contests):
     operator = doubler(variant("right"))
     for n in range(33, 133):

@@ -19,6 +19,9 @@ from kgen.autotune.signature import ALIGNMENT, remember, signature
 
 Part = tuple[Sequence[Any], Sequence[Tensor]]
 
+# A plan is about 100 objects. Thousands of new ones would set off a full garbage collection, of 0.1 s or more.
+MOST_PLANS = 512
+
 declared: WeakValueDictionary[str, "Operator"] = WeakValueDictionary()
 """This process's operators, registered or not."""
 
@@ -100,7 +103,7 @@ def _new_plan(operator: Operator, args: Sequence[Any], plans: dict[Hashable, Pla
         choice = operator._selector.choose(task)
         plan = task.plan(choice.candidate)
     if choice.settled:
-        remember(plans, key, plan)
+        remember(plans, key, plan, MOST_PLANS)
     return plan
 
 

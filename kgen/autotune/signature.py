@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -57,8 +58,12 @@ def _descriptor_field(field: Any) -> Any:
     return field if isinstance(field, Tensor | tuple | str | int) else repr(field)  # such as Gluon's layout
 
 
-def remember(table: dict[Any, V], key: Hashable, value: V) -> None:
-    """Adds to a table of bounded size. Hits pay for no bookkeeping, so a full table starts afresh."""
-    if len(table) >= MAX_SIGNATURES:
-        table.clear()
+def remember(table: dict[Any, V], key: Hashable, value: V, most: int = MAX_SIGNATURES) -> None:
+    """Adds to a table of bounded size. Hits pay for no bookkeeping, so it is the oldest entry that goes.
+
+    Only one goes. A table that emptied and grew again would keep setting off Python's full garbage collection.
+    """
+    with suppress(RuntimeError):  # another thread has changed the table, and the next call will do this
+        while len(table) >= most:
+            table.pop(next(iter(table)), None)
     table[key] = value

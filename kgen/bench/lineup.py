@@ -64,7 +64,7 @@ def compiled(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     # Its own code object for each case, or Dynamo would stop compiling after eight of them.
     name = "_".join([function.__name__, *(str(arg.shape) + str(arg.dtype) for arg in args if torch.is_tensor(arg))])
     name = "".join(letter if letter.isalnum() else "_" for letter in name)
-    copy = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
+    copy = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name, None, function.__closure__)
     return torch.compile(copy, dynamic=False, fullgraph=True, options=options)
 
 

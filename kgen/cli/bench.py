@@ -78,7 +78,8 @@ def _check_plot(path: Path) -> None:
 def _cases(operator: "Operator") -> list["Workload"]:
     from kgen.bench.run import lineup_of
 
-    return [work for work in operator.workloads if not is_small(work) and lineup_of(operator).is_case(work)]
+    cases = list(filter(lineup_of(operator).is_case, operator.workloads))
+    return [work for work in cases if not is_small(work)] or cases
 
 
 def print_report(report: Report) -> None:
