@@ -259,5 +259,19 @@ def _mend_interpreter_loops() -> None:
     interpreter._patch_lang_tensor = patch_tensor_and_index
 
 
-if INTERPRETING and triton.__version__.startswith(("3.6.", "3.7.")):
-    _mend_interpreter_loops()
+def _mend_interpreter_conditions() -> None:
+    """The interpreter gives a scalar comparison its operands' type. Broadcast, that is a mask which 3.9 refuses."""
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_keeping_bools(builder: Any, kind: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, triton.language.int1)
+        return splat(builder, kind, scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat_keeping_bools
+
+
+if INTERPRETING:
+    _mend_interpreter_conditions()
+    if triton.__version__.startswith(("3.6.", "3.7.")):
+        _mend_interpreter_loops()
