@@ -1,28 +1,18 @@
 """An operator declared as a user would."""
 
-from dataclasses import dataclass
-
 import pytest
 import torch
 from helpers import DEVICE, ON_GPU, randn
 from kernels import BLOCKS, accumulate, by_blocks, double
 from triton import Config
+from user_operators import describe
 
 import kgen
-from kgen.autotune import Buffer, Operator, Problem, Variant, autotune, tuning
+from kgen.autotune import Buffer, Operator, Variant, autotune, tuning
 from kgen.autotune.accuracy import Expectation
 from kgen.autotune.operator import task_for
 from kgen.cache.records import Filter
 from kgen.ops.softmax.checking import corners
-
-
-@dataclass(frozen=True, kw_only=True)
-class Doubling(Problem):
-    x: Buffer
-
-
-def describe(x):
-    return Doubling(dtype=x.dtype, sizes={"n": x.numel()}, outputs=[Buffer(x.shape, x.dtype)], x=x)
 
 
 def launch(problem, kernel):

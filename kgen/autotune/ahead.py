@@ -49,8 +49,9 @@ class Job:
         return OperatorTask(self.operator, self._arguments(), device or default_device())
 
     def largest_tensor(self) -> Buffer:
-        buffers = [value for value in self._arguments() if isinstance(value, Buffer)]
-        return max([*buffers, *self.task().problem.outputs], key=Buffer.numel)
+        task = self.task()
+        buffers = [value for value in task.args if isinstance(value, Buffer)]
+        return max([*buffers, *task.problem.outputs], key=Buffer.numel)
 
     def is_tuned(self, *, by_contest: bool = False) -> bool:
         record = database.find(self.task().key)

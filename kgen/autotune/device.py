@@ -23,6 +23,10 @@ def identify(device: torch.device) -> Gpu:
     return Gpu(properties.name, f"{properties.major}.{properties.minor}")
 
 
+def same_generation(capability: str, other: str) -> bool:
+    return capability.partition(".")[0] == other.partition(".")[0]
+
+
 def goes_to_torch(device: torch.device) -> bool:
     """Whether an operator leaves this device's tensors to torch. It never does for a GPU."""
     if device.type not in ("cuda", "cpu", "meta"):

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from kgen.autotune.candidates import Candidate
+from kgen.autotune.device import same_generation
 from kgen.autotune.task import Task
 from kgen.cache.export import read_export
 from kgen.cache.records import Key, Record
@@ -41,7 +42,7 @@ def _shipped() -> dict[tuple[str, ...], list[Record]]:
 
 def _is_similar(theirs: Key, ours: Key) -> bool:
     """The same operator, dtype and layout, on a GPU of the same generation."""
-    return theirs[:3] == ours[:3] and theirs.capability.partition(".")[0] == ours.capability.partition(".")[0]
+    return theirs[:3] == ours[:3] and same_generation(theirs.capability, ours.capability)
 
 
 def _remoteness(theirs: Key, ours: Key) -> tuple[float, ...]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Literal
 
 import torch
 
@@ -11,7 +10,7 @@ from kgen.autotune.candidates import Candidate, candidate_with
 from kgen.autotune.contest import NoWinner, Steward, hold_contest, load_error
 from kgen.autotune.hints import hints_for
 from kgen.autotune.task import Task
-from kgen.cache.records import Record, Trial
+from kgen.cache.records import Origin, Record, Trial
 
 
 def make_record(
@@ -26,7 +25,7 @@ def make_record(
         if in_a_hurry and proven and task.as_json():
             with suppress(NoWinner):
                 trials = hold_contest(arena, proven[:1], steward, 1)
-        origin: Literal["contest", "hint"] = "hint" if trials else "contest"
+        origin: Origin = "hint" if trials else "contest"
         trials = trials or hold_contest(arena, [name for _, name in hints], steward)
     best, now = trials[0], datetime.now(UTC).isoformat(timespec="seconds")
     winner = best.variant, best.config, best.microseconds or 0.0

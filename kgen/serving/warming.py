@@ -10,7 +10,7 @@ from kgen import modes
 from kgen.autotune import compat, database
 from kgen.autotune.ahead import Job, StoredCall
 from kgen.autotune.contest import describe_error
-from kgen.autotune.device import default_device, goes_to_torch, identify, made_current
+from kgen.autotune.device import default_device, goes_to_torch, identify, made_current, same_generation
 from kgen.autotune.operator import declared
 from kgen.autotune.threads import submit
 from kgen.autotune.tuning import load_for_siblings
@@ -32,11 +32,11 @@ def warmup(workload: str | os.PathLike[str] | None = None) -> int:
 
 
 def recorded_jobs() -> list[Job]:
-    generation = identify(default_device()).capability.partition(".")[0]
+    gpu = identify(default_device())
     records = {
         record.key[:4]: record
         for record in database.everything()
-        if record.arguments and record.key.capability.partition(".")[0] == generation
+        if record.arguments and same_generation(record.key.capability, gpu.capability)
     }
     known = {**declared, **operators()}
     if unknown := sorted({name for name, *_ in records} - known.keys()):
