@@ -6,19 +6,36 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kgen.modes import NotTunedError, configure
     from kgen.ops.attention.functions import attention
+    from kgen.ops.pair_attention.block import GateAttention, gate_attention
+    from kgen.ops.pair_attention.functions import pair_attention
     from kgen.ops.registry import explain
     from kgen.ops.softmax.functions import log_softmax, logsumexp, softmax
     from kgen.serving.warming import warmup
 
-__all__ = ["NotTunedError", "attention", "configure", "explain", "log_softmax", "logsumexp", "softmax", "warmup"]
+__all__ = [
+    "GateAttention",
+    "NotTunedError",
+    "attention",
+    "configure",
+    "explain",
+    "gate_attention",
+    "log_softmax",
+    "logsumexp",
+    "pair_attention",
+    "softmax",
+    "warmup",
+]
 
 _MODULES = {
+    "GateAttention": "kgen.ops.pair_attention.block",
     "NotTunedError": "kgen.modes",
     "attention": "kgen.ops.attention.functions",
     "configure": "kgen.modes",
     "explain": "kgen.ops.registry",
+    "gate_attention": "kgen.ops.pair_attention.block",
     "log_softmax": "kgen.ops.softmax.functions",
     "logsumexp": "kgen.ops.softmax.functions",
+    "pair_attention": "kgen.ops.pair_attention.functions",
     "softmax": "kgen.ops.softmax.functions",
     "warmup": "kgen.serving.warming",
 }

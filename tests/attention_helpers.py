@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
-from helpers import DEVICE, ON_GPU, randn
+from helpers import DEVICE, ON_GPU, only_variant, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import kgen
-from kgen.autotune import compat
 from kgen.ops.attention import ATTENTION, ATTENTION_BACKWARD, configs, hopper
 
 HAS_HOPPER = ON_GPU and torch.cuda.get_device_capability() == (9, 0)
@@ -22,15 +21,11 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 @contextmanager
 def only(variant):
     """Calls run the variant's first config, untuned, also on shapes for which it would not be worth timing."""
-    backward = "hopper" if variant == "hopper" else "online"
     with (
-        mock.patch.multiple(ATTENTION, variants=[v for v in ATTENTION.variants if v.name == variant], _plans={}),
-        mock.patch.multiple(
-            ATTENTION_BACKWARD, variants=[v for v in ATTENTION_BACKWARD.variants if v.name == backward], _plans={}
-        ),
+        only_variant(ATTENTION, variant),
+        only_variant(ATTENTION_BACKWARD, "hopper" if variant == "hopper" else "online"),
         mock.patch.multiple(configs, MOST_SPLIT_ROWS=math.inf, MOST_SPLIT_GROUPS=math.inf, FEWEST_SPLIT_KEYS=0),
         mock.patch.object(hopper, "FEWEST_QUERIES", 0),
-        mock.patch.object(compat, "deterministic", lambda: True),
     ):
         yield
 

@@ -1,11 +1,14 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from kgen.autotune import compat
 from kgen.autotune.operator import task_for
 
 ROOT = Path(__file__).parent.parent
@@ -59,6 +62,17 @@ def assert_accurate(actual, function, *args, dim=None, rounding_of=None):
         error, torch_error, row = (value if dim is None else norm(value, dim) for value in magnitudes)
         allowed = 2 * torch_error + steps * limits.eps * row
         assert (error <= allowed).all(), f"{(error / allowed).nan_to_num(torch.inf).max():.3g} times the allowed error"
+
+
+@contextmanager
+def only_variant(operator, name):
+    """Calls run the variant's first config, untuned. An operator without that variant runs its own first."""
+    variants = [variant for variant in operator.variants if variant.name == name] or operator.variants
+    with (
+        mock.patch.multiple(operator, variants=variants, _plans={}),
+        mock.patch.object(compat, "deterministic", lambda: True),
+    ):
+        yield
 
 
 def forced(operator, *args):

@@ -16,11 +16,17 @@ ATTENTION = [
     Workload((3, 3, 1, 3, 1001, 40), torch.float16, options={"mask": "boolean", "kv_lengths": True}),
     Workload((1, 2, 1, 37, 45, 19), torch.float32, options={"mask": "additive"}),
 ]
+PAIRS = [
+    Workload((2, 35, 3, 131, 77, 32), torch.bfloat16, options={"gate": True}),
+    Workload((1, 3, 2, 70, 136, 8), torch.float16, options={"bias": "fp32", "mask": "additive"}),
+    Workload((1, 5, 2, 37, 45, 19), torch.float32, options={"gate": True}),
+]
 ROWS = [Workload(shape, dtype, dim) for dtype in FLOATS for shape, dim in RAGGED + RAGGED_ON_GPU]
+WORKLOADS = {"attention": ATTENTION, "pair_attention": PAIRS}
 
 for operator in map(operator_named, sys.argv[1:] or operators()):
     variants = []
-    for workload in ATTENTION if operator.name.startswith("attention") else ROWS:
+    for workload in WORKLOADS.get(operator.name.partition(".")[0], ROWS):
         args = Job(operator, workload).task().random_arguments()
         if operator.name == "attention.backward":
             args[-1] = workload.options.get("mask") == "additive"

@@ -141,5 +141,5 @@ def test_a_growing_cache_is_tuned_by_the_bucket(contests):
 
 
 def test_lengths_on_the_cpu_are_named():
-    with pytest.raises(ValueError, match="kv_lengths is on cpu, and query on cuda"):
+    with pytest.raises(ValueError, match="kv_lengths is on cpu, and the first argument on cuda"):
         kgen.attention(*qkv(2, 3), kv_lengths=torch.tensor([3]))

@@ -61,6 +61,21 @@ def strides_of(buffer: Buffer) -> tuple[int, ...]:
     return contiguous_strides(buffer.shape) if buffer.strides is None else buffer.strides
 
 
+def broadcast_strides(buffer: Buffer) -> tuple[int, ...]:
+    return tuple([stride if size > 1 else 0 for size, stride in zip(buffer.shape, strides_of(buffer), strict=True)])
+
+
+def dense_like(model: Buffer, dtype: torch.dtype, *, dense_rows: bool = False) -> Buffer:
+    """With no gaps, and its dimensions in the model's order in memory. With `dense_rows`, the last stays last."""
+    own = broadcast_strides(model)
+    # A dimension with no stride of its own keeps its place.
+    movable = [dim for dim in range(model.ndim - dense_rows) if own[dim]]
+    moved = dict(zip(movable, sorted(movable, key=lambda dim: -own[dim]), strict=True))
+    order = [moved.get(dim, dim) for dim in range(model.ndim)]
+    strides = dict(zip(order, contiguous_strides(tuple(model.shape[dim] for dim in order)), strict=True))
+    return Buffer(model.shape, dtype, strides=tuple(strides[dim] for dim in range(model.ndim)))
+
+
 def buffer_of(tensor: torch.Tensor) -> Buffer:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"kgen needs a tensor with its own memory, not a {type(tensor).__name__}")

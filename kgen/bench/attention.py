@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kgen
 from kgen.autotune import Workload
-from kgen.bench.lineup import Judge, Lineup, Peer, Run, Verdict, compiled
+from kgen.bench.lineup import Judge, Lineup, Peer, Run, Verdict, compiled, judge_by_errors
 from kgen.ops.attention import references
 from kgen.ops.attention.options import Options
 
@@ -144,20 +144,8 @@ def _exact(args: Sequence[Any]) -> list[Tensor]:
 def _judge(*args: Any) -> Judge:
     if args[6].dropout_p:
         return lambda result, slack: Verdict(None)  # each draws its own. The tuner has checked kgen's.
-    exact, kv_heads = _exact(args), args[1].shape[1]
-    rounding = torch.finfo(args[0].dtype).eps * (32 if args[0].dtype == torch.float32 else 2)
-
-    def judge(result: Any, slack: float) -> Verdict:
-        errors: dict[str, float] = {}
-        results = [result] if isinstance(result, Tensor) else result
-        for name, actual, wanted in zip(["out", "dq", "dk", "dv"], results, exact, strict=False):
-            error, size = (_last_group(actual.detach(), kv_heads) - wanted).abs(), wanted.abs().mean()
-            errors |= {f"mean {name}": float(error.mean() / size), f"largest {name}": float(error.max() / size)}
-            if not error.mean() <= slack * rounding * size:
-                return Verdict(f"its {name} is off by {error.mean() / size:.2g} of its size")
-        return Verdict(None, errors)
-
-    return judge
+    exact = dict(zip(["out", "dq", "dk", "dv"], _exact(args), strict=False))
+    return judge_by_errors(exact, partial(_last_group, kv_heads=args[1].shape[1]), args[0].dtype)
 
 
 def _topic(workload: Workload) -> str:

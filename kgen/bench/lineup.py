@@ -2,13 +2,14 @@
 
 import importlib.util
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from kgen.autotune import Operator, Workload
 from kgen.autotune.accuracy import Expectation, as_tuple
@@ -55,6 +56,8 @@ class Lineup:
     """So small that the GPU keeps up with the host."""
     topic: Callable[[Workload], str] = field(default=lambda workload: "")
     """Cases of one topic share a table and its means."""
+    inputs: Callable[..., Sequence[Any]] | None = None
+    """The arguments that a timed call reads, where peak memory is to be compared."""
 
 
 def compiled(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
@@ -73,6 +76,22 @@ def judge_by_reference(operator: Operator, *args: Any) -> Judge:
         parts = operator.sample(args, as_tuple(result))
         faults = (Expectation(operator.reference, part).fault(outputs, slack) for part, outputs in parts)
         return Verdict(next(filter(None, faults), None))
+
+    return judge
+
+
+def judge_by_errors(exact: Mapping[str, Tensor], cut: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Judge:
+    """Measures each result's error, on the part that `cut` takes and `exact` has in float64."""
+    rounding = torch.finfo(dtype).eps * (32 if dtype == torch.float32 else 2)
+
+    def judge(result: Any, slack: float) -> Verdict:
+        errors: dict[str, float] = {}
+        for actual, (name, wanted) in zip(as_tuple(result), exact.items(), strict=True):
+            error, size = (cut(actual.detach()) - wanted).abs(), wanted.abs().mean()
+            errors |= {f"mean {name}": float(error.mean() / size), f"largest {name}": float(error.max() / size)}
+            if not error.mean() <= slack * rounding * size:
+                return Verdict(f"its {name} is off by {error.mean() / size:.2g} of its size")
+        return Verdict(None, errors)
 
     return judge
 

@@ -1,9 +1,9 @@
 """Checks and times one case."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,8 @@ from kgen.autotune.timing import Stopwatch
 from kgen.bench.lineup import Judge, Lineup, Run
 from kgen.bench.results import Case
 
-REPEATS = 40
+# Fewer, if they would take longer than this.
+REPEATS, MOST_MICROSECONDS = 40, 3e6
 # A peer this many times slower than kgen keeps the timings of the first heat.
 FIRST_HEAT, HOPELESS = 5, 5
 # Peers are held to a looser standard than kgen: only a plainly wrong one is left out.
@@ -37,7 +38,8 @@ def measure(job: Job, lineup: Lineup) -> Case:
     timings = stopwatch.sample(runs, FIRST_HEAT if stopwatch.on_gpu else 1)
     if stopwatch.on_gpu:
         close = {name: run for name, run in runs.items() if min(timings[name]) < HOPELESS * min(timings["kgen"])}
-        timings |= stopwatch.sample(close, REPEATS)
+        that_fit = int(MOST_MICROSECONDS / sum(min(timings[name]) for name in close))
+        timings |= stopwatch.sample(close, max(FIRST_HEAT, min(REPEATS, that_fit)))
     medians = {name: median(samples) for name, samples in timings.items()}
     return Case(
         operator=job.operator.name,
@@ -51,7 +53,8 @@ def measure(job: Job, lineup: Lineup) -> Case:
         peers=medians,
         notes=notes,
         errors={"kgen": dict(verdict.errors), **errors} if verdict.errors else {},
-        extra_bytes=_extra_bytes(kgen) if stopwatch.on_gpu else 0,
+        extra_bytes=_memory(kgen).extra if stopwatch.on_gpu else 0,
+        peak_bytes=_peaks(lineup.inputs(*args), {"kgen": kgen, **peers}) if stopwatch.on_gpu and lineup.inputs else {},
     )
 
 
@@ -86,14 +89,28 @@ def _working_peers(
                 notes[name] = f"wrong: {verdict.fault}"
             else:
                 runs[name], errors[name] = run, dict(verdict.errors)
+        except torch.OutOfMemoryError:
+            notes[name] = "out of memory"
         except Exception as error:
             notes[name] = f"failed: {describe_error(error)}"
     return runs, notes, errors
 
 
-def _extra_bytes(run: Run) -> int:
+class _Memory(NamedTuple):
+    results: int
+    extra: int
+
+
+def _memory(run: Run) -> _Memory:
     torch.cuda.reset_peak_memory_stats()
-    outputs = run()
-    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del outputs
-    return extra
+    before, results = torch.cuda.memory_allocated(), run()
+    after = torch.cuda.memory_allocated()
+    del results
+    return _Memory(after - before, torch.cuda.max_memory_allocated() - after)
+
+
+def _peaks(tensors: Sequence[Any], runs: Mapping[str, Run]) -> dict[str, int]:
+    """Each counts the inputs. `least` is those and the results alone."""
+    inputs = sum(tensor.nbytes for tensor in tensors if torch.is_tensor(tensor))
+    used = {name: _memory(run) for name, run in runs.items()}
+    return {"least": inputs + used["kgen"].results} | {name: inputs + sum(memory) for name, memory in used.items()}

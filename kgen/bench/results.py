@@ -21,11 +21,13 @@ class Case:
     limit: float
     peers: dict[str, float]
     notes: dict[str, str] = field(default_factory=dict)
-    """Why a peer has no time: absent, unsupported, wrong or failed."""
+    """Why a peer has no time: absent, unsupported, out of memory, wrong or failed."""
     errors: dict[str, dict[str, float]] = field(default_factory=dict)
     """For some operators: kgen's and each peer's errors against float64, relative to the size of the result."""
     extra_bytes: int = 0
     """kgen's peak memory beyond its output."""
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    """For some operators: the `least` that holds the inputs and results, and the peak of kgen and of each peer."""
 
     @property
     def speedup(self) -> float | None:

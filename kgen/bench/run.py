@@ -12,13 +12,13 @@ from kgen.autotune import Operator, Workload
 from kgen.autotune.ahead import Job, in_processes, precompile, worth_processes
 from kgen.autotune.compat import INTERPRETING
 from kgen.autotune.device import default_device, identify
-from kgen.bench import attention, softmax
+from kgen.bench import attention, pair_attention, softmax
 from kgen.bench.lineup import Lineup, usual_lineup
 from kgen.bench.measure import host_times, measure
 from kgen.bench.results import Report, summarise
 from kgen.ops.registry import portable_finder
 
-LINEUPS = softmax.LINEUPS | attention.LINEUPS
+LINEUPS = softmax.LINEUPS | attention.LINEUPS | pair_attention.LINEUPS
 # What a warming process may take: its CUDA context, and several tensors of the largest input's size.
 CONTEXT_BYTES, TENSORS_PER_PROCESS = 1 << 30, 3
 
@@ -52,10 +52,10 @@ def run_benchmark(jobs: Sequence[Job], track: Track) -> Report:
 
 
 def _versions(packages: Iterable[str]) -> dict[str, str]:
-    versions = {}
+    versions, distributions = {}, importlib.metadata.packages_distributions()
     for package in packages:
         with suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
+            versions[package] = importlib.metadata.version(distributions.get(package, [package])[0])
     return versions
 
 

@@ -88,6 +88,7 @@ def print_report(report: Report) -> None:
         click.echo(f"\n{summary.title}, in µs")
         _print_cases(report, summary)
         _print_summary(summary)
+        _print_peaks(report, summary)
     if report.host_microseconds:
         click.echo("\nHost µs per call")
     for operator, host in report.host_microseconds.items():
@@ -126,6 +127,14 @@ def _print_summary(summary: Summary) -> None:
         click.echo(f"Against the best peer of each case: {best}, at worst {worst}")
     if summary.of_limit:
         click.echo(f"On 32 MiB and more: {summary.of_limit:.0%} of the limit")
+
+
+def _print_peaks(report: Report, summary: Summary) -> None:
+    if cases := [case for case in report.cases_of(summary) if case.peak_bytes]:
+        names = list(dict.fromkeys(name for case in cases for name in case.peak_bytes))
+        sizes = [{name: f"{peak / 2**20:,.0f}" for name, peak in case.peak_bytes.items()} for case in cases]
+        rows = [(case.workload, *(own.get(name, "") for name in names)) for case, own in zip(cases, sizes, strict=True)]
+        print_table(["peak MiB", *names], rows, names)
 
 
 def _ratio(value: float | None) -> str:

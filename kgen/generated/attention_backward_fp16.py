@@ -13,13 +13,12 @@ from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.matmul import dot, narrowed
 from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
-from kgen.primitives.online import LOG2_E
 from kgen.primitives.tiles import offset, unravel
 
 
 @triton.jit
 def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, sizes, rules, ROWS: tl.constexpr):
-    """What the other kernels need of each row. A top of +inf gives weights of 0 to padding and to rows with no keys."""
+    """What the other kernels need of each row."""
     blocks = tl.cdiv(sizes.queries >> 1, weights.TERM_ROWS) * (weights.TERM_ROWS // ROWS)
     head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
     group, query = heads.group_of(head // sizes.GROUP, sizes), start + tl.arange(0, ROWS)[:, None]
@@ -28,13 +27,7 @@ def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, sizes, rules, RO
     delta = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1, keep_dims=True)
     if dlse is not None:
         delta -= tl.load(dlse + heads.row_number(rows, sizes), rows.live)
-    top = tl.load(lse + heads.row_number(rows, sizes), rows.live, -float("inf"))
-    is_empty = top == -float("inf")
-    top = tl.where(is_empty, float("inf"), top * LOG2_E if rules.UNSCALED else top)
-    tl.store(weights.term_pointers(terms, rows, weights.TOP, sizes), top)
-    tl.store(weights.term_pointers(terms, rows, weights.DELTA, sizes), tl.where(is_empty, 0.0, delta))
-    rest = 0.0 if lse_rest is None else tl.load(lse_rest + heads.row_number(rows, sizes), rows.live, 0.0)
-    tl.store(weights.term_pointers(terms, rows, weights.REST, sizes), rest)
+    weights.store_terms(terms, lse, lse_rest, delta, rows, sizes, rules)
 
 
 @triton.jit

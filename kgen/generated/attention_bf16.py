@@ -28,17 +28,11 @@ def _attend(state, q, k, v, rows, band, start, first, end, sizes, rules, KEYS: t
 
 
 @triton.jit
-def _nothing_seen(sizes, ROWS: tl.constexpr):
-    weighted = tl.zeros([ROWS, heads.padded(sizes.VALUE_HEAD)], tl.float32)
-    return weighted, tl.full([ROWS], weights.LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-
-
-@triton.jit
 def attention_one_tile_bf16(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
     rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
-    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), _nothing_seen(sizes, ROWS)
+    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.nothing_seen(sizes, ROWS)
     state = _attend(state, q_tile, k, v, rows, band, 0, first, end, sizes, rules, KEYS, False)
     weighted, top, total = state
     heads.store_rows(out, rows, weighted * weights.normaliser(total, rules)[:, None], sizes.VALUE_HEAD)
@@ -50,7 +44,7 @@ def attention_online_bf16(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.co
     rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
-    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), _nothing_seen(sizes, ROWS)
+    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.nothing_seen(sizes, ROWS)
     for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
         state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, False)
     weighted, top, total = state
@@ -69,7 +63,7 @@ def attention_split_bf16(
     rows, part = heads.packed_rows(tl.program_id(0) // parts, sizes, ROWS), tl.program_id(0) % parts
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
-    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), _nothing_seen(sizes, ROWS)
+    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.nothing_seen(sizes, ROWS)
     tiles = tl.cdiv(end, KEYS) - first // KEYS
     for tile in range(first // KEYS + tiles * part // parts, first // KEYS + tiles * (part + 1) // parts):
         state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, STREAM)
@@ -89,7 +83,7 @@ def attention_merge_bf16(partials, parts, out, lse, lse_rest, sizes, rules, EARL
     WIDTH: tl.constexpr = heads.padded(sizes.VALUE_HEAD)
     LANES: tl.constexpr = 32
     # Each lane merges every 32nd part, so that threads meet only at the end.
-    weighted, tops, totals = _nothing_seen(sizes, LANES)
+    weighted, tops, totals = weights.nothing_seen(sizes, LANES)
     if EARLY:
         gdc_wait()
     for start in range(0, parts, LANES):

@@ -37,9 +37,13 @@ def make_typical(
 
 
 def forward_reference(query: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    """The lse of half types is held to float16's precision: it comes from the tensor cores and the hardware's tanh."""
     out, lse = references.forward(query, *args)
-    return out, lse.half() if query.element_size() == 2 else lse
+    return out, held_to_its_precision(lse, query)
+
+
+def held_to_its_precision(lse: Tensor, query: Tensor) -> Tensor:
+    """For half types that is float16's: the lse comes from the tensor cores and the hardware's tanh."""
+    return lse.half() if query.element_size() == 2 else lse
 
 
 def forward_corners(args: Sequence[Any], outputs: Sequence[Tensor]) -> Iterator[Part]:

@@ -10,11 +10,13 @@ from torch.compiler import is_dynamo_compiling
 from kgen.autotune import compat
 from kgen.autotune.device import goes_to_torch
 from kgen.autotune.operator import refuse_tracing, task_for
+from kgen.ops.arguments import autocast_dtype, dense, flag, lowered
 from kgen.ops.attention import references
 from kgen.ops.attention.gradients import Attention
 from kgen.ops.attention.operators import ATTENTION
-from kgen.ops.attention.options import flag, gather_options
+from kgen.ops.attention.options import gather_options, uses_tf32
 from kgen.ops.attention.shapes import Shape, arrange
+from kgen.ops.autograd import wants_gradients
 
 _NAMES = "query", "key", "value", "attn_mask", "kv_lengths"
 
@@ -64,14 +66,11 @@ def _attention(*given: Any) -> Any:
     refuse_tracing(ATTENTION)
     if seed is not None:
         seed.random_()
-    wants_grad = (
-        query.requires_grad or key.requires_grad or value.requires_grad or (mask is not None and mask.requires_grad)
-    )
     if not query.is_cuda and goes_to_torch(query.device):
         task_for(ATTENTION, args)  # for the same errors as on a GPU
         with torch.autocast("cpu", enabled=False):
             outputs = references.forward(*args)
-    elif (wants_grad and torch.is_grad_enabled()) or compat.in_forward_mode_ad():
+    elif wants_gradients(query, key, value, mask) or compat.in_forward_mode_ad():
         outputs = Attention.apply(*args)
     else:
         outputs = ATTENTION(*args)
@@ -103,37 +102,17 @@ def _prepare(
     shapes: list[Any] = [None] * len(tensors)
     for place, tensor in enumerate(tensors):
         if tensor is not None or place < 3:
-            tensors[place] = _dense(_NAMES[place], tensor, query)
+            tensors[place] = dense(_NAMES[place], tensor, query)
             shapes[place] = tensor.shape
     reshapings, leading = arrange(*shapes, flag("enable_gqa", enable_gqa))
     if bias is not None and (made_for := (bias.seq_len_q, bias.seq_len_kv)) != (query.shape[-2], key.shape[-2]):
         raise ValueError(
             f"attn_mask is for lengths {made_for}, but query is {list(query.shape)} and key {list(key.shape)}"
         )
-    if compat.any_autocast() and torch.is_autocast_enabled(query.device.type):
-        tensors = _autocast(tensors, torch.get_autocast_dtype(query.device.type))
+    if dtype := autocast_dtype(query):
+        tensors[:4] = [lowered(tensor, dtype, keep_float32=place == 3) for place, tensor in enumerate(tensors[:4])]
     if reshapings:
         tensors = [how.apply(tensor) if how else tensor for how, tensor in zip(reshapings, tensors, strict=True)]
-    tf32 = tensors[0].dtype == torch.float32 and query.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    options = gather_options(dropout_p, is_causal, scale, causal_align, window, softcap, tf32)
+    options = gather_options(dropout_p, is_causal, scale, causal_align, window, softcap, uses_tf32(tensors[0]))
     seed = torch.empty((), dtype=torch.int64, device=query.device) if options.dropout_p else None
     return [*tensors, seed, options], leading
-
-
-def _dense(name: str, tensor: Any, query: Tensor) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.is_nested or tensor.layout is not torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, not a {'nested' if tensor.is_nested else tensor.layout} one")
-    if tensor.get_device() != query.get_device():
-        raise ValueError(f"{name} is on {tensor.device}, and query on {query.device}")
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
-
-
-def _autocast(tensors: list[Any], dtype: torch.dtype) -> list[Any]:
-    """As for torch's attention, except that a float32 mask keeps its range."""
-    lowered = (torch.float16, torch.bfloat16, torch.float32)
-    query, key, value, mask, lengths = tensors
-    if mask is not None and mask.dtype in lowered[:2]:
-        mask = mask.to(dtype)
-    return [*(tensor.to(dtype) if tensor.dtype in lowered else tensor for tensor in (query, key, value)), mask, lengths]

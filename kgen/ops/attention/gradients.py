@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kgen.ops.attention.operators import ATTENTION, ATTENTION_BACKWARD
 from kgen.ops.attention.options import Options
+from kgen.ops.autograd import refuse_second_derivative, with_dense_rows
 
 
 class Attention(torch.autograd.Function):
@@ -29,12 +30,9 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("kgen.attention has no second derivative, so it cannot serve create_graph=True")
+        refuse_second_derivative("attention")
         *inputs, out, lse, rest = ctx.saved_tensors
-        dout = torch.zeros_like(out) if dout is None else dout.resolve_neg()
-        if dout.stride(-1) != 1:  # as from out.sum(); a copy costs far less than narrow loads would
-            dout = dout.contiguous()
+        dout = torch.zeros_like(out) if dout is None else with_dense_rows(dout)
         dlse = None if dlse is None else dlse.resolve_neg().contiguous()
         dq, dk, dv, *dmask = ATTENTION_BACKWARD(
             *inputs, ctx.options, dout, dlse, out, lse, rest, ctx.needs_input_grad[3]

@@ -2,51 +2,27 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import triton.language as tl
 from triton import Config
 
-from kgen.autotune import Buffer, Variant, autotune, heuristics
+from kgen.autotune import Variant, autotune, heuristics
 from kgen.autotune.buffer import strides_of
 from kgen.autotune.compat import capability, processor_count
 from kgen.ops.attention import configs, plain
 from kgen.ops.attention.configs import Space
-from kgen.ops.attention.plain import Arguments, ceil_div
+from kgen.ops.attention.descriptors import TEAM_ROWS, View
 from kgen.ops.attention.problems import AttentionProblem
+from kgen.ops.kernels import Arguments, ceil_div
 from kgen.primitives.attention.heads import padded
-from kgen.primitives.tiles import VECTOR
 
-TEAM_ROWS = 64
 FEWEST_QUERIES = 64
-
-
-class View(NamedTuple):
-    """A tensor as [batch, heads, rows, columns], which a heuristic makes a descriptor of once the tile is chosen."""
-
-    buffer: Buffer
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
-def _descriptor(view: View, rows: int, columns: int) -> Any:
-    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
-    block = [1, 1, rows, columns]
-    return TensorDescriptor(view.buffer, [*view.shape], [*view.strides], block, _layout(view.buffer.dtype, *block))
-
-
-@cache
-def _layout(dtype: torch.dtype, *block: int) -> Any:
-    from triton.experimental.gluon.language import NVMMASharedLayout
-
-    return NVMMASharedLayout.get_default_for([*block], getattr(tl, str(dtype).removeprefix("torch.")))
 
 
 def _tiles(name: str, rows: str | None, arguments: Arguments) -> Any:
     view = arguments[name]
-    return _descriptor(view, arguments[rows] if rows else TEAM_ROWS, padded(view.shape[-1]))
+    return view.descriptor(arguments[rows] if rows else TEAM_ROWS, padded(view.shape[-1]))
 
 
 def _views(problem: AttentionProblem, *names: str) -> Arguments:
@@ -59,7 +35,6 @@ def _views(problem: AttentionProblem, *names: str) -> Arguments:
         buffer, strides = problem.tensors[name]
         heads, rows, columns = buffer.shape[-3:]
         shape = (problem.shape.batch[0] >> 1, heads, seen_keys if name in ("k", "v") else rows, columns)
-        strides = tuple(stride if size > 1 else VECTOR for size, stride in zip(shape, strides, strict=True))
         views[name] = View(buffer, shape, strides)
     return views
 
@@ -86,12 +61,12 @@ def _section(over_keys: bool, arguments: Arguments) -> int:
 @cache
 def _tuned(kernel: str, offer: Callable[[Space], list[Config]], space: Space) -> Any:
     template = "attention_hopper" if kernel == "hopper" else "attention_backward_hopper"
-    function, over_keys = plain.generated(template, kernel, space.dtype), kernel == "dkv_hopper"
+    function, over_keys = plain.attention_kernel(template, kernel, space.dtype), kernel == "dkv_hopper"
     streamed = dict.fromkeys(("q", "dout"), "ROWS") if over_keys else dict.fromkeys(("k", "v"), "KEYS")
     tensors = {"q", "k", "v", "out", "dout", "dq", "dk", "dv"}.intersection(function.arg_names)
     values: dict[str, Any] = {name: partial(_tiles, name, streamed.get(name)) for name in tensors}
     if over_keys:
-        values["terms"] = lambda arguments: _descriptor(arguments["terms"], 4, arguments["ROWS"])
+        values["terms"] = lambda arguments: arguments["terms"].descriptor(4, arguments["ROWS"])
     return autotune(offer(space), key=[])(heuristics(values | {"section": partial(_section, over_keys)})(function))
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from triton.language import constexpr
 
 from kgen.autotune import Buffer
-from kgen.autotune.buffer import contiguous_strides, strides_of
+from kgen.autotune.buffer import broadcast_strides, contiguous_strides
 from kgen.primitives.attention.heads import Operand
 from kgen.primitives.tiles import UNIT_STRIDE, VECTOR, tag
 
@@ -41,7 +41,7 @@ class Strided(NamedTuple):
 
 def merge_batch(shape: Sequence[int], buffers: Mapping[str, Buffer]) -> tuple[list[int], dict[str, Strided]]:
     """The fewest batch dimensions, but one at least, that describe all the buffers. `shape` is the scores'."""
-    strides = [_broadcast_strides(buffer) for buffer in buffers.values()]
+    strides = [broadcast_strides(buffer) for buffer in buffers.values()]
     sizes, dims = [1], [0]  # of each merged dimension: its size, and the innermost that it took in
     for dim, size in enumerate(shape[:-3]):
         if size == 1:
@@ -56,13 +56,9 @@ def merge_batch(shape: Sequence[int], buffers: Mapping[str, Buffer]) -> tuple[li
     }
 
 
-def _broadcast_strides(buffer: Buffer) -> list[int]:
-    return [stride if size > 1 else 0 for size, stride in zip(buffer.shape, strides_of(buffer), strict=True)]
-
-
 def laid_out_as(model: Buffer, shape: tuple[int, ...]) -> Buffer:
     """Dense, with the heads after the rows in memory if the model has them so. Transposing it back is then free."""
-    *_, head_stride, row_stride, _ = _broadcast_strides(model)
+    *_, head_stride, row_stride, _ = broadcast_strides(model)
     if not 0 < head_stride < row_stride:
         return Buffer(shape, model.dtype)
     *batch, heads, rows, columns = shape

@@ -1,15 +1,17 @@
 """Checks the arguments that are not tensors, and gathers them."""
 
-from numbers import Real
 from operator import index
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+from kgen.ops.arguments import flag, number
 
 # Positions are 32-bit in the kernels, with room for a tag and for a window on either side.
 LONGEST = 1 << 28
-# Between these, a scale, a softcap and their ratio all fit in float32.
-SMALLEST, LARGEST = 1e-18, 1e18
+# From here up, a scale, a softcap and their ratio all fit in float32.
+SMALLEST = 1e-18
 
 
 class Options(NamedTuple):
@@ -35,11 +37,11 @@ def gather_options(
 ) -> Options:
     if causal_align not in ("top_left", "bottom_right"):
         raise ValueError(f"causal_align must be 'top_left' or 'bottom_right', not {causal_align!r}")
-    if not 0 <= (dropout_p := _number("dropout_p", dropout_p)) <= 1:
+    if not 0 <= (dropout_p := number("dropout_p", dropout_p)) <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, not {dropout_p}")
     if scale is not None:
-        scale = _number("scale", scale)
-    if softcap is not None and (softcap := _number("softcap", softcap)) < SMALLEST:
+        scale = number("scale", scale)
+    if softcap is not None and (softcap := number("softcap", softcap)) < SMALLEST:
         raise ValueError(f"softcap must be positive ({SMALLEST} at least), or None for no cap, not {softcap}")
     left, right = (None, None) if window is None else _bounds(window)
     if flag("is_causal", is_causal):
@@ -48,20 +50,8 @@ def gather_options(
     return Options(scale, softcap, left, right, bottom_right, dropout_p, tf32)
 
 
-def flag(name: str, value: Any) -> bool:
-    if value is not True and value is not False:
-        raise TypeError(f"{name} must be True or False, not {value!r}")
-    return value
-
-
-def _number(name: str, value: Any) -> float:
-    if isinstance(value, Tensor) and not value.ndim and not value.requires_grad:
-        value = value.item()
-    if type(value) is not float and not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not abs(float(value)) <= LARGEST:
-        raise ValueError(f"{name} must be finite ({LARGEST} at most), not {value}")
-    return float(value)
+def uses_tf32(query: Tensor) -> bool:
+    return query.dtype == torch.float32 and query.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _bounds(window: Any) -> tuple[int | None, int | None]:

@@ -1,6 +1,5 @@
 """The variants in plain Triton: their decorators and launches. `online` serves every input on every GPU."""
 
-import importlib
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,29 +9,22 @@ from triton import Config
 
 from kgen.autotune import Buffer, Variant, autotune, heuristics
 from kgen.autotune.compat import capability, processor_count
-from kgen.dtypes import short_name
 from kgen.ops.attention import configs
 from kgen.ops.attention.configs import MOST_PARTS, Space
 from kgen.ops.attention.layout import sharing_of
 from kgen.ops.attention.problems import AttentionProblem
+from kgen.ops.kernels import Arguments, ceil_div, generated
 from kgen.primitives.attention.heads import padded
 from kgen.primitives.attention.weights import TERM_ROWS, TERMS
 
-Arguments = dict[str, Any]
 
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def generated(template: str, kernel: str, dtype: torch.dtype) -> Any:
-    name = short_name(dtype)
-    return getattr(importlib.import_module(f"kgen.generated.{template}_{name}"), f"attention_{kernel}_{name}")
+def attention_kernel(template: str, kernel: str, dtype: torch.dtype) -> Any:
+    return generated(template, f"attention_{kernel}", dtype)
 
 
 @cache
 def _tuned(template: str, kernel: str, offer: Callable[[Space], list[Config]], space: Space) -> Any:
-    return autotune(offer(space), key=[])(generated(template, kernel, space.dtype))
+    return autotune(offer(space), key=[])(attention_kernel(template, kernel, space.dtype))
 
 
 def _row_blocks(arguments: Arguments) -> int:
@@ -69,8 +61,8 @@ def _partials(arguments: Arguments) -> Buffer:
 
 @cache
 def _split_kernels(space: Space) -> list[Any]:
-    split = heuristics({"parts": _parts, "partials": _partials})(generated("attention", "split", space.dtype))
-    return [autotune(configs.split(space), key=[])(split), generated("attention", "merge", space.dtype)]
+    split = heuristics({"parts": _parts, "partials": _partials})(attention_kernel("attention", "split", space.dtype))
+    return [autotune(configs.split(space), key=[])(split), attention_kernel("attention", "merge", space.dtype)]
 
 
 def _launch_split(problem: AttentionProblem, split: Any, merge: Any) -> None:
@@ -87,7 +79,7 @@ def _launch_split(problem: AttentionProblem, split: Any, merge: Any) -> None:
 
 
 def backward_kernels(problem: AttentionProblem, dq: Any, dkv: Any) -> list[Any]:
-    terms, dmask = (generated("attention_backward", name, problem.dtype) for name in ("terms", "dmask"))
+    terms, dmask = (attention_kernel("attention_backward", name, problem.dtype) for name in ("terms", "dmask"))
     return [terms, dq, dkv, dmask]
 
 

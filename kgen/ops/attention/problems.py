@@ -10,6 +10,7 @@ from triton.language import constexpr
 from kgen.autotune import Buffer, Problem
 from kgen.autotune.buffer import strides_of
 from kgen.dtypes import short_name
+from kgen.ops.arguments import check_float
 from kgen.ops.attention.layout import Strided, laid_out_as, merge_batch
 from kgen.ops.attention.options import LONGEST, SMALLEST, Options
 from kgen.primitives.attention.band import Lengths
@@ -18,7 +19,6 @@ from kgen.primitives.attention.heads import Sizes
 from kgen.primitives.attention.scores import Rules
 from kgen.primitives.tiles import tag
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 LARGEST_HEAD = 256
 # Past these the winner no longer changes, and a longer input should not wait for tuning.
 MOST_GROUPS, MOST_QUERIES, MOST_KEYS, FEWEST_KEYS = 1024, 8192, 32768, 32
@@ -99,8 +99,7 @@ def backward(
 def _check(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, lengths: Buffer | None) -> None:
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(f"query, key and value must have one dtype, not {query.dtype}, {key.dtype} and {value.dtype}")
-    if query.dtype not in FLOATS:
-        raise TypeError(f"attention takes float16, bfloat16 or float32, not {query.dtype}")
+    check_float("attention", query.dtype)
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
         raise TypeError(f"attn_mask must be boolean, float32 or the query's {query.dtype}, not {mask.dtype}")
     if lengths is not None and lengths.dtype not in (torch.int32, torch.int64):

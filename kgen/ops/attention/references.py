@@ -80,10 +80,25 @@ class _Tile:
         return tile if self.kept is None else tile.where(self.kept, 0) * self._options.boost
 
     def _factor(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.to(self._dtype)
-        if self._options.tf32 and self._dtype == torch.float32:  # cuBLAS does so only for some shapes
-            return ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
-        return tensor.to(torch.promote_types(self._dtype, torch.float32))
+        return factor(tensor, self._dtype, self._options.tf32)
+
+
+def factor(tensor: Tensor, dtype: torch.dtype, tf32: bool) -> Tensor:
+    """Rounded as for the tensor cores, in the type in which they sum."""
+    tensor = tensor.to(dtype)
+    if tf32 and dtype == torch.float32:  # cuBLAS does so only for some shapes
+        return ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+    return tensor.to(torch.promote_types(dtype, torch.float32))
+
+
+def weigh(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights, what to divide them by, and the log-sum-exp. A row of -inf gets weights of 0."""
+    lowest = torch.finfo(scores.dtype).min
+    top = torch.nn.functional.pad(scores.detach(), (0, 1), value=lowest).amax(-1, keepdim=True)
+    weights = (scores - top).exp()
+    total = weights.sum(-1, keepdim=True)
+    divisor = total.masked_fill(total == 0, 1)
+    return weights, divisor, (top + divisor.log()).masked_fill(total == 0, -math.inf).squeeze(-1)
 
 
 def forward(
@@ -97,13 +112,8 @@ def forward(
     region: Region = WHOLE,
 ) -> tuple[Tensor, Tensor]:
     tile = _Tile(query, key, value, mask, lengths, seed, options, region._replace(keys=ALL))
-    lowest = torch.finfo(tile.scores.dtype).min
-    top = torch.nn.functional.pad(tile.scores.detach(), (0, 1), value=lowest).amax(-1, keepdim=True)
-    weights = (tile.scores - top).exp()
-    total = weights.sum(-1, keepdim=True)
-    divisor = total.masked_fill(total == 0, 1)
-    out = tile.product(tile.dropped(weights), tile.v) / divisor
-    return out.to(query.dtype), (top + divisor.log()).masked_fill(total == 0, -math.inf).squeeze(-1)
+    weights, divisor, lse = weigh(tile.scores)
+    return (tile.product(tile.dropped(weights), tile.v) / divisor).to(query.dtype), lse
 
 
 def backward(

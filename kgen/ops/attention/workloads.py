@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from kgen.autotune import Buffer, Workload
+from kgen.ops.arguments import flag
 from kgen.ops.attention import problems
-from kgen.ops.attention.options import flag, gather_options
+from kgen.ops.attention.options import gather_options
 from kgen.ops.attention.shapes import arrange
 
 CAUSAL = {"is_causal": True}

@@ -95,17 +95,33 @@ def _slot_and_lap(ring, step):
 
 
 @gluon.jit
+def slot_of(ring, step):
+    return _slot_and_lap(ring, step)[0]
+
+
+@gluon.jit
 def _matrix(tile):
-    return tile.reshape([tile.shape[2], tile.shape[3]])
+    return tile.reshape([tile.shape[len(tile.shape) - 2], tile.shape[len(tile.shape) - 1]])
+
+
+@gluon.jit
+def claim(ring, step):
+    """Waits until the step's slot is free."""
+    slot, lap = _slot_and_lap(ring, step)
+    mbarrier.wait(ring.empty.index(slot), lap ^ 1)
+    return slot
+
+
+@gluon.jit
+def request(ring, slot, descriptors, coordinates):
+    for i in gl.static_range(len(descriptors)):
+        mbarrier.expect(ring.full.index(slot), descriptors[i].block_type.nbytes)
+        tma_load(descriptors[i], coordinates[i], ring.full.index(slot), ring.tiles[i].index(slot))
 
 
 @gluon.jit
 def fill(ring, step, descriptors, coordinates):
-    slot, lap = _slot_and_lap(ring, step)
-    mbarrier.wait(ring.empty.index(slot), lap ^ 1)
-    for i in gl.static_range(len(descriptors)):
-        mbarrier.expect(ring.full.index(slot), descriptors[i].block_type.nbytes)
-        tma_load(descriptors[i], coordinates[i], ring.full.index(slot), ring.tiles[i].index(slot))
+    request(ring, claim(ring, step), descriptors, coordinates)
 
 
 @gluon.jit
@@ -117,7 +133,7 @@ def take(ring, step):
 
 @gluon.jit
 def release(ring, step):
-    mbarrier.arrive(ring.empty.index(_slot_and_lap(ring, step)[0]))
+    mbarrier.arrive(ring.empty.index(slot_of(ring, step)))
 
 
 @gluon.jit

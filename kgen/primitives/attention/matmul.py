@@ -24,8 +24,8 @@ def dot(a, b, accumulator, TF32: tl.constexpr):
         product = tl.dot(a, b, accumulator)
     elif TF32:
         product = tl.dot(_nearest_tf32(a), _nearest_tf32(b), accumulator, input_precision="tf32")
-    else:  # three TF32 products carry float32's precision
-        product = tl.dot(a, b, accumulator, input_precision="tf32x3")
+    else:  # six bfloat16 products carry float32's precision. Three TF32 ones take as long, and err twice as much.
+        product = tl.dot(a, b, accumulator, input_precision="bf16x6")
     return product
 
 

@@ -10,25 +10,32 @@ from kgen.primitives.attention.heads import pointers
 from kgen.primitives.attention.matmul import INTERPRETING
 from kgen.primitives.online import LOG2_E
 
+OFF = tl.constexpr(False)
+
 
 class Rules(NamedTuple):
     """The options of a call. What is None is compiled out."""
 
     scale: Any
-    softcap: Any
-    mask: Any
-    left: Any
-    right: Any
-    lengths: Any
-    dropout: Any
-    BOTTOM_RIGHT: Any
-    MASK_PER_KEY: Any
+    softcap: Any = None
+    mask: Any = None
+    left: Any = None
+    right: Any = None
+    lengths: Any = None
+    dropout: Any = None
+    bias: Any = None
+    columns: Any = None
+    """For pair attention: how much of a row of the bias or the mask may be read, padding included."""
+    REPLACES: Any = OFF
+    """For pair attention: the mask is boolean."""
+    BOTTOM_RIGHT: Any = OFF
+    MASK_PER_KEY: Any = OFF
     """One row of the mask serves all the queries of a group."""
-    UNSCALED: Any
+    UNSCALED: Any = OFF
     """Scores stay bare products, and the scale joins the multiplication that exp needs anyway."""
-    EXACT: Any
+    EXACT: Any = OFF
     """For float32, where the hardware's tanh is too coarse."""
-    TF32: Any
+    TF32: Any = OFF
 
 
 @triton.jit

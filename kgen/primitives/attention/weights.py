@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from kgen.primitives.attention.dropout import boosted, dropped
-from kgen.primitives.attention.heads import row_number
+from kgen.primitives.attention.heads import padded, row_number
 from kgen.primitives.online import FLOAT32_MAX, LOG2_E
 
 LOWEST = tl.constexpr(-FLOAT32_MAX.value)
@@ -18,6 +18,13 @@ LOWEST = tl.constexpr(-FLOAT32_MAX.value)
 # What the backward pass keeps for each row.
 TOP, DELTA, REST, TERMS = (tl.constexpr(index) for index in range(4))
 TERM_ROWS = tl.constexpr(128)
+
+
+@triton.jit
+def nothing_seen(sizes, ROWS: tl.constexpr):
+    """The weighted sum of values, `top` and `total`, before the first key."""
+    weighted = tl.zeros([ROWS, padded(sizes.VALUE_HEAD)], tl.float32)
+    return weighted, tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
 
 
 @triton.jit
@@ -58,10 +65,30 @@ def store_lse(lse, lse_rest, rows, top, total, sizes, rules):
 
 
 @triton.jit
+def term_pitch(sizes):
+    return tl.cdiv(sizes.queries >> 1, TERM_ROWS) * TERM_ROWS
+
+
+@triton.jit
 def term_pointers(terms, rows, TERM: tl.constexpr, sizes):
     """`terms` is [heads, TERMS, queries], with the queries padded to whole tiles."""
-    pitch = tl.cdiv(sizes.queries >> 1, TERM_ROWS) * TERM_ROWS
-    return terms + (rows.head_number * TERMS + TERM) * pitch + rows.query
+    return terms + (rows.head_number * TERMS + TERM) * term_pitch(sizes) + rows.query
+
+
+@triton.jit
+def store_terms(terms, lse, lse_rest, delta, rows, sizes, rules):
+    """Also returns them. A top of +inf gives weights of 0 to padding and to rows with no keys."""
+    top = tl.load(lse + row_number(rows, sizes), rows.live, -float("inf"))
+    is_empty = top == -float("inf")
+    top, delta = (
+        tl.where(is_empty, float("inf"), top * LOG2_E if rules.UNSCALED else top),
+        tl.where(is_empty, 0.0, delta),
+    )
+    rest = 0.0 if lse_rest is None else tl.load(lse_rest + row_number(rows, sizes), rows.live, 0.0)
+    tl.store(term_pointers(terms, rows, TOP, sizes), top)
+    tl.store(term_pointers(terms, rows, DELTA, sizes), delta)
+    tl.store(term_pointers(terms, rows, REST, sizes), rest)
+    return top, delta, rest
 
 
 @triton.jit
@@ -70,6 +97,16 @@ def load_terms(terms, rows, sizes):
         tl.load(term_pointers(terms, rows, TOP, sizes), rows.live, float("inf")),
         tl.load(term_pointers(terms, rows, DELTA, sizes), rows.live, 0.0),
         tl.load(term_pointers(terms, rows, REST, sizes), rows.live, 0.0),
+    )
+
+
+@triton.jit
+def load_padded_terms(terms, rows, sizes):
+    """For a tile of one head that starts at a multiple of its size. With no bounds, the loads are wide."""
+    return (
+        tl.load(term_pointers(terms, rows, TOP, sizes)),
+        tl.load(term_pointers(terms, rows, DELTA, sizes)),
+        tl.load(term_pointers(terms, rows, REST, sizes)),
     )
 
 

@@ -1,0 +1,105 @@
+# Rendered from kgen/templates/pair_attention_backward.py.jinja by `kgen generate`. Do not edit.
+"""Pair attention's gradients over bfloat16. The maths is that of attention_backward.
+
+With out = o * sigmoid(gate), the gradient of o is do = dout * sigmoid(gate), and delta = do . o = dout . out.
+So o need not be kept. Each kernel owns the gradient that it sums: there are no atomics, and results repeat.
+"""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives.attention import heads, pairs, weights
+from kgen.primitives.attention.matmul import dot, narrowed
+
+NO_WEIGHT = tl.constexpr(-float("inf"))
+"""A score that the mask replaces has no gradient, and this gives it none."""
+
+
+@triton.jit
+def _score_gradient(q, k, v, do, terms, bias, marks, rules):
+    top, delta, rest = terms
+    products, dp = dot(q, k.T, None, rules.TF32), dot(do, v.T, None, rules.TF32)
+    return pairs.rebuilt(pairs.scored(products, bias, marks, rules), top, rest) * (dp - delta)
+
+
+@triton.jit
+def pair_attention_dq_bf16(
+    q, k, v, gate, dout, out, lse, lse_rest, do, terms, dq, dgate, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr
+):
+    """A program holds ROWS queries. It runs first, and leaves the other kernels `do`, and `terms` with its padding."""
+    block = pairs.block_of(tl.program_id(0), weights.term_pitch(sizes), sizes, ROWS, 1)
+    group, query, key = pairs.group_of(block, 0, sizes), tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :]
+    rows = pairs.queries_from(block.start, query, group, sizes)
+    q_tile, do_tile = heads.load_rows(q, rows, sizes.HEAD), heads.load_rows(dout, rows, sizes.HEAD)
+    parts = do_tile.to(tl.float32) * heads.load_rows(out, rows, sizes.HEAD).to(tl.float32)
+    row_terms = weights.store_terms(terms, lse, lse_rest, tl.sum(parts, 1, keep_dims=True), rows, sizes, rules)
+    if gate is not None:
+        passed, stopped = pairs.sigmoids(heads.load_rows(gate, rows, sizes.HEAD))
+        do_tile = narrowed(do_tile * passed, do_tile.dtype)
+        heads.store_rows(dgate, rows, parts * stopped, sizes.HEAD)
+        heads.store_rows(do, rows, do_tile.to(tl.float32), sizes.HEAD)
+    dq_tile = tl.zeros(q_tile.shape, tl.float32)
+    for start in range(0, tl.where(rows.first < rows.end, sizes.keys >> 1, 0), KEYS):
+        k_tile, v_tile = pairs.load_both(k, v, group, start, sizes.keys >> 1, sizes, KEYS)
+        bias = pairs.load_bias(group, block.start, start, query, key, sizes, rules)
+        marks = pairs.load_marks(group, start, key, sizes, rules, NO_WEIGHT)
+        ds = _score_gradient(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)
+        dq_tile = dot(ds, k_tile, dq_tile, rules.TF32)
+    heads.store_rows(dq, rows, dq_tile * rules.scale, sizes.HEAD)
+
+
+@triton.jit
+def pair_attention_dkv_bf16(q, k, v, do, terms, dk, dv, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """A program holds KEYS keys. Its tiles are transposed, so that p and ds are left factors and stay in registers."""
+    block = pairs.block_of(tl.program_id(0), sizes.keys >> 1, sizes, KEYS, 1)
+    group, query, key = pairs.group_of(block, 0, sizes), tl.arange(0, ROWS)[None, :], tl.arange(0, KEYS)[:, None]
+    k_tile, v_tile = pairs.load_both(k, v, group, block.start, sizes.keys >> 1, sizes, KEYS)
+    marks = pairs.load_marks(group, block.start, key, sizes, rules, pairs.PADDED)
+    dk_tile, dv_tile = tl.zeros(k_tile.shape, tl.float32), tl.zeros(v_tile.shape, tl.float32)
+    for start in range(0, sizes.queries >> 1, ROWS):
+        q_tile, do_tile = pairs.load_both(q, do, group, start, sizes.queries >> 1, sizes, ROWS)
+        bias = pairs.load_bias(group, start, block.start, query, key, sizes, rules)
+        top, delta, rest = weights.load_padded_terms(terms, pairs.queries_from(start, query, group, sizes), sizes)
+        products, dp = dot(k_tile, q_tile.T, None, rules.TF32), dot(v_tile, do_tile.T, None, rules.TF32)
+        p = pairs.rebuilt(pairs.scored(products, bias, marks, rules), top, rest)
+        dv_tile = dot(p, do_tile, dv_tile, rules.TF32)
+        dk_tile = dot(p * (dp - delta), q_tile, dk_tile, rules.TF32)
+    if rules.REPLACES:
+        dk_tile = tl.where(marks == 0, dk_tile, 0.0)
+    live = block.start + key < sizes.keys >> 1
+    heads.store(dk, group, group.kv_head, block.start + key, live, dk_tile * rules.scale, sizes.HEAD)
+    heads.store(dv, group, group.kv_head, block.start + key, live, dv_tile, sizes.HEAD)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def pair_attention_dbias_bf16(
+    q, k, v, do, terms, partials, parts, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr
+):
+    """A program holds a tile of the bias, and sums ds over one of `parts` of its sharers. `partials` is float32."""
+    queries, keys, count = sizes.queries >> 1, sizes.keys >> 1, sizes.batch[1] >> 1
+    across, down = tl.cdiv(keys, KEYS), tl.cdiv(queries, ROWS)
+    first_key, first = tl.program_id(0) % across * KEYS, tl.program_id(0) // across % down * ROWS
+    matrix, part = tl.program_id(0) // across // down // parts, tl.program_id(0) // across // down % parts
+    block = pairs.Block(matrix // (sizes.kv_heads >> 1), part, matrix % (sizes.kv_heads >> 1), first)
+    query, key, total = tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :], tl.zeros([ROWS, KEYS], tl.float32)
+    bias = pairs.load_bias(pairs.group_of(block, 0, sizes), first, first_key, query, key, sizes, rules)
+    for index in range(0, count - part, parts):
+        group = pairs.group_of(block, index, sizes)
+        q_tile, do_tile = pairs.load_both(q, do, group, first, queries, sizes, ROWS)
+        k_tile, v_tile = pairs.load_both(k, v, group, first_key, keys, sizes, KEYS)
+        marks = pairs.load_marks(group, first_key, key, sizes, rules, NO_WEIGHT)
+        row_terms = weights.load_padded_terms(terms, pairs.queries_from(first, query, group, sizes), sizes)
+        total += _score_gradient(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)
+    place = ((matrix.to(tl.int64) * parts + part) * queries + first + query) * keys + first_key + key
+    tl.store(partials + place, total, (first + query < queries) & (first_key + key < keys))
+
+
+@triton.jit(do_not_specialize=["parts"])
+def pair_attention_merge_bf16(partials, parts, dbias, sizes, TILE: tl.constexpr):
+    """Sums `partials`, which is [B * H, parts, Q * K]."""
+    size = tl.cast(sizes.queries >> 1, tl.int64) * (sizes.keys >> 1)
+    matrix, tile = tl.program_id(0) // tl.cdiv(size, TILE), tl.program_id(0) % tl.cdiv(size, TILE)
+    place, total = tile * TILE + tl.arange(0, TILE), tl.zeros([TILE], tl.float32)
+    for part in range(parts):
+        total += tl.load(partials + (matrix * parts + part) * size + place, place < size)
+    tl.store(dbias + matrix * size + place, narrowed(total, dbias.dtype.element_ty), place < size)

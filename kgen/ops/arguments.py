@@ -1,0 +1,76 @@
+"""The checks and conversions that the operators' arguments have in common."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from kgen.autotune import compat
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+# Up to this, a number and its square both fit in float32.
+LARGEST = 1e18
+
+T = TypeVar("T")
+
+
+def dense(name: str, tensor: Any, first: Tensor | None = None) -> Tensor:
+    """A tensor whose memory holds its values, on the device of the call's `first`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not a {'nested' if tensor.is_nested else tensor.layout} one")
+    if first is not None and tensor.get_device() != first.get_device():
+        raise ValueError(f"{name} is on {tensor.device}, and the first argument on {first.device}")
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is not True and value is not False:
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, Tensor) and not value.ndim and not value.requires_grad:
+        value = value.item()
+    if type(value) is not float and not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not abs(float(value)) <= LARGEST:
+        raise ValueError(f"{name} must be finite ({LARGEST} at most), not {value}")
+    return float(value)
+
+
+def choice(name: str, word: Any, meanings: Mapping[str, T]) -> T:
+    if not isinstance(word, str) or word not in meanings:
+        raise ValueError(f"{name} must be one of {', '.join(meanings)}, not {word!r}")
+    return meanings[word]
+
+
+def check_float(operator: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{operator} takes float16, bfloat16 or float32, not {dtype}")
+
+
+def check_shape(name: str, shape: Sequence[int], letters: str, known: dict[str, int]) -> None:
+    """`letters` is like "B 1 H". The first shape to have a letter sets its size in `known`."""
+    dims = letters.split()
+    wanted = [int(dim) if dim.isdigit() else known.get(dim, dim) for dim in dims]
+    if len(shape) != len(dims) or any(want not in (size, dim) for want, size, dim in zip(wanted, shape, dims)):  # noqa: B905
+        pattern, sizes = f"[{', '.join(dims)}]", f"[{', '.join(map(str, wanted))}]"
+        raise ValueError(f"{name} must be {pattern}{f' = {sizes}' * (sizes != pattern)}, not {list(shape)}")
+    known.update(zip(dims, shape, strict=True))
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    if compat.any_autocast() and torch.is_autocast_enabled(tensor.device.type):
+        return torch.get_autocast_dtype(tensor.device.type)
+    return None
+
+
+def lowered(tensor: Any, dtype: torch.dtype, *, keep_float32: bool = False) -> Any:
+    """As autocast would pass it to a matmul. A mask or a bias keeps float32's range."""
+    return tensor.to(dtype) if tensor is not None and tensor.dtype in (HALVES if keep_float32 else FLOATS) else tensor

@@ -1,0 +1,89 @@
+"""The configs worth timing for a bucket, for each kernel, the best guess first.
+
+They are the neighbourhood of what won wide searches on an H100. Each list of plain Triton configs ends in one that
+fits the 99 KiB of shared memory of the smallest GPUs.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from triton import Config
+
+from kgen.ops.attention.descriptors import TEAM_ROWS
+from kgen.ops.pair_attention.problems import PairProblem
+from kgen.primitives.attention.heads import padded
+
+# Less 1 KiB for the rings' barriers.
+HOPPER_SHARED_BYTES = 226 << 10
+
+Shapes = Sequence[tuple[int, ...]]
+"""For plain Triton: ROWS, KEYS, warps, stages and perhaps the most registers."""
+
+
+class Space(NamedTuple):
+    """All that the configs depend on. The sizes are a bucket's upper bounds."""
+
+    dtype: torch.dtype
+    width: int
+    """The head size, padded."""
+    queries: int
+    keys: int
+    bias_bytes: int
+    """Of one element, or 0 for no bias."""
+    gated: bool
+
+    @classmethod
+    def of(cls, problem: PairProblem) -> "Space":
+        queries, keys = map(problem.bucket, ("queries", "keys"))
+        bias_bytes = problem.tables["bias"].buffer.element_size() if "bias" in problem.tables else 0
+        width, gated = padded(problem.shape.HEAD.value), "gate" in problem.tensors
+        return cls(problem.dtype, width, padded(queries), keys, bias_bytes, gated)
+
+
+def online(space: Space) -> list[Config]:
+    return _plain(space, narrow=[(128, 32, 4, 3), (64, 64, 4, 3)], wide=[(64, 64, 4, 2), (64, 32, 4, 2)])
+
+
+def dq(space: Space) -> list[Config]:
+    return _plain(space, narrow=[(128, 32, 4, 3), (64, 32, 4, 3)], wide=[(64, 64, 4, 2), (64, 32, 4, 2)])
+
+
+def dkv(space: Space) -> list[Config]:
+    """A cap on the registers lets a fourth program share the processor."""
+    wide = [(64, 64, 4, 2), (32, 64, 4, 2)]
+    return _plain(space, narrow=[(32, 64, 4, 3, 128)], wide=wide[space.width > 64 :], float32=[(32, 64, 4, 2)])
+
+
+def dbias(space: Space) -> list[Config]:
+    return _plain(space, narrow=[(64, 64, 4, 3, 168)], wide=[(64, 32, 4, 2)])
+
+
+def hopper(space: Space) -> list[Config]:
+    """SHARERS, TALL and KEYS. Which grid of teams wins depends most on how evenly it divides the queries."""
+    shapes = [(2, 2, 64), (1, 4, 64), (4, 1, 64)] if space.width <= 32 else [(1, 2, 128), (2, 2, 64), (1, 2, 64)]
+    return [config for shape in shapes if (config := _filling_shared_memory(space, *shape))]
+
+
+def _filling_shared_memory(space: Space, sharers: int, tall: int, keys: int) -> Config | None:
+    team_tiles = sharers * tall * TEAM_ROWS * space.width * 2
+    stage = keys * (sharers * (2 * space.width * 2 + 4) + tall * TEAM_ROWS * space.bias_bytes)
+    for stages, ahead in (4, 2), (3, 2), (2, 2), (2, 1):
+        if stages * stage + team_tiles * (1 + ahead * (1 + space.gated)) <= HOPPER_SHARED_BYTES:
+            return Config({"SHARERS": sharers, "TALL": tall, "KEYS": keys, "STAGES": stages, "AHEAD": ahead})
+    return None
+
+
+def _plain(
+    space: Space, narrow: Shapes, wide: Shapes, float32: Shapes = ((64, 64, 4, 2), (64, 32, 4, 1))
+) -> list[Config]:
+    """Narrow heads have 32 elements at most."""
+    if space.dtype == torch.float32:
+        shapes = float32 if space.width <= 32 else [(64, 32, 4, 1), (16, 32, 4, 1)]
+    else:
+        shapes = narrow if space.width <= 32 else wide
+    configs = [
+        Config({"ROWS": min(rows, space.queries), "KEYS": min(keys, space.keys)}, warps, stages, 1, *registers)
+        for rows, keys, warps, stages, *registers in shapes
+    ]
+    return list(dict.fromkeys(configs))

@@ -1,0 +1,65 @@
+"""The public function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from kgen.autotune import compat
+from kgen.autotune.device import goes_to_torch
+from kgen.autotune.operator import refuse_tracing, task_for
+from kgen.ops.arguments import autocast_dtype, dense, lowered, number
+from kgen.ops.attention.options import Options, uses_tf32
+from kgen.ops.autograd import wants_gradients
+from kgen.ops.pair_attention import references
+from kgen.ops.pair_attention.gradients import PairAttention
+from kgen.ops.pair_attention.operators import PAIR_ATTENTION
+
+
+def pair_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    gate: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale + bias + mask) @ value * sigmoid(gate)`, as in AlphaFold.
+
+    Args:
+        query: [B, N, H, Q, D], with any strides. `gate` has this shape too.
+        key: [B, N, H, K, D], as is `value`.
+        bias: [B, 1, H, Q, K], in the query's dtype or float32.
+        mask: [B, N, 1, 1, K]. A floating mask is added. Where a boolean one is False, the score is replaced by -1e9.
+        scale: D ** -0.5 by default.
+    """
+    if is_dynamo_compiling():
+        return torch.compiler.disable(pair_attention)(query, key, value, bias, mask, gate, scale)
+    args = operator_arguments(query, key, value, bias, mask, gate, scale)
+    refuse_tracing(PAIR_ATTENTION)
+    if wants_gradients(mask):
+        raise NotImplementedError("pair_attention has no gradient for mask: detach it, or make it part of bias")
+    if not query.is_cuda and goes_to_torch(query.device):
+        task_for(PAIR_ATTENTION, args)  # for the same errors as on a GPU
+        with torch.autocast("cpu", enabled=False):
+            return references.forward(*args)[0]
+    if wants_gradients(*args[:-1]) or compat.in_forward_mode_ad():
+        return PairAttention.apply(*args)
+    return PAIR_ATTENTION(*args)[0]
+
+
+def operator_arguments(
+    query: Any, key: Any, value: Any, bias: Any = None, mask: Any = None, gate: Any = None, scale: Any = None
+) -> list[Any]:
+    query = dense("query", query)
+    key, value = dense("key", key, query), dense("value", value, query)
+    bias = None if bias is None else dense("bias", bias, query)
+    mask = None if mask is None else dense("mask", mask, query)
+    gate = None if gate is None else dense("gate", gate, query)
+    if dtype := autocast_dtype(query):
+        query, key, value, gate = (lowered(tensor, dtype) for tensor in (query, key, value, gate))
+        bias, mask = (lowered(tensor, dtype, keep_float32=True) for tensor in (bias, mask))
+    options = Options(None if scale is None else number("scale", scale), tf32=uses_tf32(query))
+    return [query, key, value, bias, mask, gate, options]

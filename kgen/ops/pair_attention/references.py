@@ -1,0 +1,70 @@
+"""Pair attention in torch, for CPU tensors and for checking candidates. It rounds as attention's reference does."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kgen.ops.attention.options import Options
+from kgen.ops.attention.references import factor, weigh
+from kgen.primitives.attention.pairs import PADDED
+
+
+def _scores(query: Tensor, key: Tensor, bias: Tensor | None, mask: Tensor | None, options: Options) -> Tensor:
+    scores = _product(query, key.mT, options) * options.scale_for(query.shape[-1])
+    if bias is not None:
+        scores = scores + bias
+    if mask is None:
+        return scores
+    if mask.is_floating_point():
+        # In float32 even for float64, where a mask of -1e9 would not swallow the scores.
+        return torch.where(mask == 0, scores, scores.float() + mask.float())
+    return scores.where(mask, PADDED.value)
+
+
+def _product(left: Tensor, right: Tensor, options: Options) -> Tensor:
+    return factor(left, right.dtype, options.tf32) @ factor(right, right.dtype, options.tf32)
+
+
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    gate: Tensor | None,
+    options: Options,
+) -> tuple[Tensor, Tensor]:
+    weights, divisor, lse = weigh(_scores(query, key, bias, mask, options))
+    out = _product(weights, value, options) / divisor
+    return (out if gate is None else out * gate.to(out.dtype).sigmoid()).to(query.dtype), lse
+
+
+def backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    gate: Tensor | None,
+    options: Options,
+    dout: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    lse_rest: Tensor,
+    wants_dbias: bool,
+    only: slice | list[int] = slice(None),
+) -> list[Tensor]:
+    """Of inputs that were cut down, `only` some gradients are whole sums."""
+    parts, top = dout.to(lse.dtype) * out, lse.masked_fill(lse == -math.inf, math.inf)
+    do = dout if gate is None else (dout * gate.to(lse.dtype).sigmoid()).to(dout.dtype)
+    p = (_scores(query, key, bias, mask, options) - top[..., None] - lse_rest[..., None]).exp()
+    ds = p * (_product(do, value.mT, options) - parts.sum(-1, keepdim=True))
+    if mask is not None and not mask.is_floating_point():
+        ds = ds.where(mask, 0)
+    scale = options.scale_for(query.shape[-1])
+    wide = [_product(ds, key, options) * scale, _product(ds.mT, query, options) * scale, _product(p.mT, do, options)]
+    wide += [] if gate is None else [parts * (-gate.to(lse.dtype)).sigmoid()]
+    gradients = [gradient.to(query.dtype) for gradient in wide]
+    gradients += [ds.sum(1, keepdim=True).to(bias.dtype)] if wants_dbias and bias is not None else []
+    return gradients[only] if isinstance(only, slice) else [gradients[place] for place in only]
