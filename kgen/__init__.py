@@ -8,7 +8,10 @@ if TYPE_CHECKING:
     from kgen.ops.attention.functions import attention
     from kgen.ops.pair_attention.block import GateAttention, gate_attention
     from kgen.ops.pair_attention.functions import pair_attention
+    from kgen.ops.quantize_float8.functions import quantize_float8
     from kgen.ops.registry import explain
+    from kgen.ops.rms_norm.functions import rms_norm
+    from kgen.ops.sample.functions import sample
     from kgen.ops.softmax.functions import log_softmax, logsumexp, softmax
     from kgen.serving.warming import warmup
 
@@ -22,6 +25,9 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "pair_attention",
+    "quantize_float8",
+    "rms_norm",
+    "sample",
     "softmax",
     "warmup",
 ]
@@ -36,6 +42,9 @@ _MODULES = {
     "log_softmax": "kgen.ops.softmax.functions",
     "logsumexp": "kgen.ops.softmax.functions",
     "pair_attention": "kgen.ops.pair_attention.functions",
+    "quantize_float8": "kgen.ops.quantize_float8.functions",
+    "rms_norm": "kgen.ops.rms_norm.functions",
+    "sample": "kgen.ops.sample.functions",
     "softmax": "kgen.ops.softmax.functions",
     "warmup": "kgen.serving.warming",
 }

@@ -22,7 +22,17 @@ PAIRS = [
     Workload((1, 5, 2, 37, 45, 19), torch.float32, options={"gate": True}),
 ]
 ROWS = [Workload(shape, dtype, dim) for dtype in FLOATS for shape, dim in RAGGED + RAGGED_ON_GPU]
-WORKLOADS = {"attention": ATTENTION, "pair_attention": PAIRS}
+NORMS = [Workload(shape, torch.bfloat16, options={"residual": True}) for shape in [(37, 197), (700, 1000), (3, 16411)]]
+FLOAT8 = [Workload(shape, torch.bfloat16, dim) for shape, dim in RAGGED + RAGGED_ON_GPU]
+FLOAT8 += [Workload((3, 16411), torch.float32, options={"tensorwise": True})]
+LOGITS = [Workload(shape, torch.bfloat16, options={"per_row": True}) for shape in [(3, 50257), (2, 1000), (5,)]]
+WORKLOADS = {
+    "attention": ATTENTION,
+    "pair_attention": PAIRS,
+    "rms_norm": NORMS,
+    "quantize_float8": FLOAT8,
+    "sample": LOGITS,
+}
 
 for operator in map(operator_named, sys.argv[1:] or operators()):
     variants = []

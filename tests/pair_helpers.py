@@ -67,3 +67,13 @@ def check(given, dout=None):
         assert result.dtype == given.get(name, given["query"]).dtype
         assert_close(result, exact[name], name, rounding_step(dtype) * (1 if name == "out" else 2))
     return actual
+
+
+def assert_as_accurate_as_torch(given, norms):
+    """Within twice its error against float64, for the result and every gradient."""
+    dout = torch.randn_like(given["query"])
+    ours, theirs = with_gradients(kgen.pair_attention, given, dout), with_gradients(plain_torch, given, dout)
+    for name, exact in with_gradients(plain_torch, widened(given), dout).items():
+        for norm in norms:
+            ratio = norm((ours[name] - exact).abs()) / norm((theirs[name] - exact).abs())
+            assert ratio <= 2, f"{name}: {ratio:.2f} times torch's {norm.__name__} error"

@@ -96,6 +96,13 @@ def test_bad_input_is_named(merge_qkv, changes, message):
         kgen.gate_attention(**arguments(merge_qkv) | {name: shape and randn(*shape) for name, shape in changes.items()})
 
 
+def test_bad_dtypes_and_sizes_are_named_as_the_block_names_them():
+    with pytest.raises(TypeError, match=r"attn_mask must be torch\.float32 or torch\.bool, not torch\.int64"):
+        kgen.gate_attention(**arguments() | {"attn_mask": randn(1, 2, 1, 1, 5).long()})
+    with pytest.raises(ValueError, match="head_size must be 128 at most"):
+        kgen.GateAttention(6, 2, 256)
+
+
 def test_the_evoformer_example():
     sizes = ["--sequences", "2", "--residues", "3"]
     lines = python(ROOT / "examples/evoformer.py", *sizes, env={"TRITON_INTERPRET": None}).stdout.splitlines()

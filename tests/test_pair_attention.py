@@ -5,7 +5,17 @@ import pytest
 import torch
 from attention_helpers import DTYPES, assert_close
 from helpers import DEVICE, ON_GPU, needs_gpu, python, randn
-from pair_helpers import NAMES, VARIANTS, check, inputs, only, plain_torch, widened, with_gradients
+from pair_helpers import (
+    NAMES,
+    VARIANTS,
+    assert_as_accurate_as_torch,
+    check,
+    inputs,
+    only,
+    plain_torch,
+    widened,
+    with_gradients,
+)
 
 import kgen
 from kgen.autotune import Workload
@@ -144,6 +154,22 @@ def test_the_bias_gradient_is_computed_only_if_wanted(contests):
     assert [bucket.layout.split()[-1] for bucket in contests] == ["gate", "gate"]
 
 
+@pytest.mark.parametrize("keys, expanded", [(1, False), (40, True)])
+def test_tuning_survives_masks_whose_random_rows_would_be_all_false(keys, expanded, contests):
+    given = inputs(1, keys, rows=12 + ON_GPU * 300, dtype=torch.bfloat16) | {"bias": None, "gate": None}
+    given["mask"] = given["mask"][..., :1].expand_as(given["mask"]) if expanded else given["mask"]
+    assert_close(kgen.pair_attention(**given), plain_torch(**widened(given)))
+    assert len(contests) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_gradients_cancel_where_one_key_has_nearly_all_the_weight(dtype):
+    given = inputs(32, 32, 32, rows=64 if ON_GPU else 1, dtype=dtype) | {"mask": None, "gate": None}
+    given["bias"] += 12 * torch.eye(32, device=DEVICE)
+    with only("direct"):
+        assert_as_accurate_as_torch(given, [torch.mean])
+
+
 def test_autocast_lowers_all_but_a_float32_bias():
     given = inputs(4, 9, dtype=torch.float32)
     with only("direct"), torch.autocast(DEVICE, torch.bfloat16):
@@ -216,7 +242,7 @@ def test_the_tuner_checks_corners_of_every_output(operator, monkeypatch):
             output.copy_(values)[(-1,) * values.ndim] += place == spoilt
 
     assert testbed.fault(lambda: writes(None)) is None
-    checked = range(2 if operator.name == "pair_attention" else 5)
+    checked = range(3 if operator.name == "pair_attention" else 5)
     assert all(testbed.fault(lambda place=place: writes(place)) for place in checked)
 
 
@@ -224,12 +250,7 @@ def test_the_tuner_checks_corners_of_every_output(operator, monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("length, size", [(256, 32), (301, 32), (77, 8), (45, 4), (131, 128)])
 def test_the_error_is_at_most_twice_plain_torchs(dtype, length, size):
-    given = inputs(length, length, size, rows=24, heads=2, dtype=dtype)
-    dout = torch.randn_like(given["query"])
-    ours, theirs = with_gradients(kgen.pair_attention, given, dout), with_gradients(plain_torch, given, dout)
-    for name, exact in with_gradients(plain_torch, widened(given), dout).items():
-        own, torchs = (ours[name] - exact).abs(), (theirs[name] - exact).abs()
-        assert own.mean() <= 2 * torchs.mean() and own.max() <= 2 * torchs.max(), name
+    assert_as_accurate_as_torch(inputs(length, length, size, rows=24, heads=2, dtype=dtype), [torch.mean, torch.max])
 
 
 @needs_gpu

@@ -8,8 +8,8 @@ from kgen.autotune import Buffer, Workload
 from kgen.autotune.ahead import Job
 from kgen.autotune.operator import task_for
 from kgen.ops.registry import operators
+from kgen.ops.rows import variants
 from kgen.ops.softmax import operators as family
-from kgen.ops.softmax import variants
 
 INF, NAN = torch.inf, torch.nan
 

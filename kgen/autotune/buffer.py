@@ -66,14 +66,18 @@ def broadcast_strides(buffer: Buffer) -> tuple[int, ...]:
 
 
 def dense_like(model: Buffer, dtype: torch.dtype, *, dense_rows: bool = False) -> Buffer:
-    """With no gaps, and its dimensions in the model's order in memory. With `dense_rows`, the last stays last."""
+    """With no gaps, and its dimensions in the model's order in memory.
+
+    With `dense_rows` the last stays last. Without, a model that has no gaps gives its very strides.
+    """
     own = broadcast_strides(model)
     # A dimension with no stride of its own keeps its place.
     movable = [dim for dim in range(model.ndim - dense_rows) if own[dim]]
     moved = dict(zip(movable, sorted(movable, key=lambda dim: -own[dim]), strict=True))
     order = [moved.get(dim, dim) for dim in range(model.ndim)]
     strides = dict(zip(order, contiguous_strides(tuple(model.shape[dim] for dim in order)), strict=True))
-    return Buffer(model.shape, dtype, strides=tuple(strides[dim] for dim in range(model.ndim)))
+    dense = Buffer(model.shape, dtype, strides=tuple(strides[dim] for dim in range(model.ndim)))
+    return replace(dense, strides=model.strides) if broadcast_strides(dense) == own and not dense_rows else dense
 
 
 def buffer_of(tensor: torch.Tensor) -> Buffer:

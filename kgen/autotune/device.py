@@ -27,6 +27,13 @@ def same_generation(capability: str, other: str) -> bool:
     return capability.partition(".")[0] == other.partition(".")[0]
 
 
+def require_capability(operator: str, least: tuple[int, int], device: torch.device) -> None:
+    gpu = identify(device)
+    if gpu.capability and tuple(map(int, gpu.capability.split("."))) < least:
+        wanted = ".".join(map(str, least))
+        raise ValueError(f"{operator} needs compute capability {wanted} or later, and {gpu.name} has {gpu.capability}")
+
+
 def goes_to_torch(device: torch.device) -> bool:
     """Whether an operator leaves this device's tensors to torch. It never does for a GPU."""
     if device.type not in ("cuda", "cpu", "meta"):

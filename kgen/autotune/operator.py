@@ -37,6 +37,8 @@ class Operator:
         workloads: The inputs worth tuning ahead of time.
         arguments: `arguments(workload, **workload.options)` makes the call's arguments, with Buffers.
         sample: `sample(args, outputs)` gives the parts to check, each as arguments and outputs. By default, all.
+        verify: `verify(args, outputs)` names a fault, or gives None: for what a tolerance cannot judge.
+        min_capability: The compute capability, such as (8, 9), below which a call is an error.
         condition: `condition(*args)` makes random tensors into valid inputs, in place.
     """
 
@@ -51,12 +53,15 @@ class Operator:
         arguments: Callable[..., Sequence[Any]] = lambda workload: (Buffer(workload.shape, workload.dtype),),
         sample: Callable[[Sequence[Any], Sequence[Tensor]], Iterable[Part]] = lambda *whole: [whole],
         condition: Callable[..., object] = lambda *args: None,
+        verify: Callable[[Sequence[Any], Sequence[Tensor]], str | None] = lambda *whole: None,
+        min_capability: tuple[int, int] = (0, 0),
     ) -> None:
         names = [variant.name for variant in variants]
         if not names or len(set(names)) < len(names):
             raise ValueError(f"{name} needs one or more variants with different names, and has {names}")
         self.name, self.describe, self.variants, self.reference = name, describe, variants, reference
         self.workloads, self.arguments, self.sample, self.condition = workloads, arguments, sample, condition
+        self.verify, self.min_capability = verify, min_capability
         self._selector = Selector()
         self._plans: dict[Hashable, Plan] = {}
         declared[name] = self

@@ -11,6 +11,7 @@ from kgen.autotune.buffer import Buffer, random_tensor, with_narrow_gaps
 from kgen.autotune.call import Arguments, Call
 from kgen.autotune.candidates import Candidate, Walk
 from kgen.autotune.declaration import Variant
+from kgen.autotune.device import require_capability
 from kgen.autotune.layers import Choose, innermost, resolve
 from kgen.autotune.plan import Plan, allocator_for, make_plan, make_steps
 from kgen.autotune.serial import to_json
@@ -30,6 +31,7 @@ class OperatorTask(Task):
         """`args` has a Buffer for each tensor, so a task can be made for tensors that do not exist."""
         self.operator, self.args, self.device = operator, args, device
         self.problem = problem = operator.describe(*args)
+        require_capability(operator.name, operator.min_capability, device)
         sizes = " ".join(f"{name}={problem.bucket(name)}" for name in problem.sizes)
         self.bucket = Bucket(operator.name, short_name(problem.dtype), problem.layout, sizes)
         self.variant_names = [variant.name for variant in operator.variants]
@@ -133,9 +135,12 @@ class RandomInputs:
             output.fill_(_poison(output.dtype))
         run()
         for output in self._outputs:
-            if output.numel() and output.is_floating_point() and output.max() == _poison(output.dtype):
+            # Float8's largest value is an everyday one.
+            is_marked = output.numel() and output.is_floating_point() and output.element_size() > 1
+            if is_marked and output.max() == _poison(output.dtype):
                 return "it leaves part of the output unwritten"
-        return next(filter(None, (expected.fault(outputs) for expected, outputs in self._parts)), None)
+        faults = (expected.fault(outputs) for expected, outputs in self._parts)
+        return next(filter(None, faults), None) or self._task.operator.verify(self._args, self._outputs)
 
 
 def _poison(dtype: torch.dtype) -> float:

@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kgen
 from kgen.autotune import Workload
-from kgen.bench.lineup import Judge, Lineup, Peer, Run, Verdict, compiled, judge_by_errors
+from kgen.bench.lineup import Judge, Lineup, Peer, Run, Verdict, compiled, copy_of, judge_by_errors
 from kgen.ops.attention import references
 from kgen.ops.attention.options import Options
 
@@ -114,8 +114,7 @@ def _limit(*args: Any) -> tuple[str, Run]:
     scores = int(_seen(q.shape[-2], k.shape[-2], args[6], q.device).sum()) * q.shape[:2].numel()
     operations, moved = 2 * products * scores * q.shape[-1], passes * (2 * q.nbytes + k.nbytes + v.nbytes)
     if operations < RIDGE * moved:
-        source = q.new_empty(moved // 2 // q.element_size())
-        return "copy", partial(torch.empty_like(source).copy_, source)
+        return copy_of(moved, q.device)
     left, right = (
         q.new_empty(rows, MATMUL_SIZE).normal_() for rows in (operations // (2 * MATMUL_SIZE**2), MATMUL_SIZE)
     )

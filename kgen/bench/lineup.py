@@ -56,6 +56,8 @@ class Lineup:
     """So small that the GPU keeps up with the host."""
     topic: Callable[[Workload], str] = field(default=lambda workload: "")
     """Cases of one topic share a table and its means."""
+    condition: Callable[..., object] = field(default=lambda *args: None)
+    """`condition(workload, *args)` shapes the random inputs further, in place."""
     inputs: Callable[..., Sequence[Any]] | None = None
     """The arguments that a timed call reads, where peak memory is to be compared."""
 
@@ -65,17 +67,25 @@ def compiled(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     # Inductor may time its own configs. What it found while other processes kept the GPU busy must not be kept.
     options: Any = {"autotune_local_cache": False}
     # Its own code object for each case, or Dynamo would stop compiling after eight of them.
-    name = "_".join([function.__name__, *(str(arg.shape) + str(arg.dtype) for arg in args if torch.is_tensor(arg))])
+    name = "_".join(
+        [function.__name__, *(f"{arg.shape}{arg.dtype}" if torch.is_tensor(arg) else str(arg) for arg in args)]
+    )
     name = "".join(letter if letter.isalnum() else "_" for letter in name)
     copy = FunctionType(function.__code__.replace(co_name=name), function.__globals__, name, None, function.__closure__)
     return torch.compile(copy, dynamic=False, fullgraph=True, options=options)
+
+
+def copy_of(moved_bytes: int, device: torch.device) -> tuple[str, Run]:
+    """A limit: it reads half of these bytes, and writes the other half."""
+    source = torch.empty(moved_bytes // 2, dtype=torch.uint8, device=device)
+    return "copy", partial(torch.empty_like(source).copy_, source)
 
 
 def judge_by_reference(operator: Operator, *args: Any) -> Judge:
     def judge(result: Any, slack: float) -> Verdict:
         parts = operator.sample(args, as_tuple(result))
         faults = (Expectation(operator.reference, part).fault(outputs, slack) for part, outputs in parts)
-        return Verdict(next(filter(None, faults), None))
+        return Verdict(next(filter(None, faults), None) or operator.verify(args, as_tuple(result)))
 
     return judge
 
@@ -101,8 +111,7 @@ def usual_lineup(operator: Operator) -> Lineup:
 
     def copy(*args: Any) -> tuple[str, Run]:
         tensors = [*filter(torch.is_tensor, args), *as_tuple(operator(*args))]
-        source = tensors[0].new_empty(sum(tensor.nbytes for tensor in tensors) // 2, dtype=torch.uint8)
-        return "copy", partial(torch.empty_like(source).copy_, source)
+        return copy_of(sum(tensor.nbytes for tensor in tensors), tensors[0].device)
 
     def reference(*args: Any) -> Any:
         return operator.reference(*args)

@@ -27,6 +27,8 @@ def measure(job: Job, lineup: Lineup) -> Case:
     variant = job.tune().candidate.variant
     task = job.task()
     args, stopwatch = task.random_arguments(), Stopwatch(task.device)
+    if isinstance(job.workload, Workload):
+        lineup.condition(job.workload, *args)
     kgen, judge = lineup.ours(*args), lineup.judge(*args)
     if (verdict := judge(kgen(), 1)).fault:
         raise RuntimeError(f"kgen's {job.operator.name} is wrong on {job.workload}: {verdict.fault}")

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kgen
 from kgen.autotune import Workload
-from kgen.bench.lineup import Judge, Lineup, Peer, Run, judge_by_errors
+from kgen.bench.lineup import Judge, Lineup, Peer, Run, copy_of, judge_by_errors
 from kgen.ops.pair_attention import references, workloads
 
 Attend = Callable[..., Tensor]
@@ -74,9 +74,7 @@ def _cuequivariance(*args: Any) -> Run | None:
 def _limit(*args: Any) -> tuple[str, Run]:
     """A copy of what the call must read and write. Small heads are far from it: they wait for exp."""
     query, key = args[:2]
-    moved = (2 * query.nbytes + 2 * key.nbytes) * (1 if len(args) == 7 else 3)
-    source = query.new_empty(moved // 2 // query.element_size())
-    return "copy", partial(torch.empty_like(source).copy_, source)
+    return copy_of((2 * query.nbytes + 2 * key.nbytes) * (1 if len(args) == 7 else 3), query.device)
 
 
 def _last_head(tensor: Tensor) -> Tensor:

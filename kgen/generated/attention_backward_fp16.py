@@ -11,8 +11,9 @@ import triton.language as tl
 from kgen.primitives.attention import heads, weights
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.dropout import boosted, dropped
-from kgen.primitives.attention.matmul import dot, narrowed
+from kgen.primitives.attention.matmul import dot
 from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
+from kgen.primitives.rounding import narrowed
 from kgen.primitives.tiles import offset, unravel
 
 
@@ -27,7 +28,7 @@ def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, sizes, rules, RO
     delta = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1, keep_dims=True)
     if dlse is not None:
         delta -= tl.load(dlse + heads.row_number(rows, sizes), rows.live)
-    weights.store_terms(terms, lse, lse_rest, delta, rows, sizes, rules)
+    weights.store_terms(terms, rows, weights.terms_of(lse, lse_rest, delta, rows, sizes, rules), sizes)
 
 
 @triton.jit

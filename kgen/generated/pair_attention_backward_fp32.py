@@ -2,24 +2,30 @@
 """Pair attention's gradients over float32. The maths is that of attention_backward.
 
 With out = o * sigmoid(gate), the gradient of o is do = dout * sigmoid(gate), and delta = do . o = dout . out.
-So o need not be kept. Each kernel owns the gradient that it sums: there are no atomics, and results repeat.
+So o need not be kept. But out is rounded, and where one key has most of the weight, dp - delta is little more than that
+rounding. A row of ds should sum to 0, so its sum is what delta falls short by, and the dq kernel makes that good.
+
+Each kernel owns the gradient that it sums: there are no atomics, and results repeat.
 """
 
 import triton
 import triton.language as tl
 
 from kgen.primitives.attention import heads, pairs, weights
-from kgen.primitives.attention.matmul import dot, narrowed
+from kgen.primitives.attention.matmul import dot
+from kgen.primitives.rounding import narrowed
 
 NO_WEIGHT = tl.constexpr(-float("inf"))
 """A score that the mask replaces has no gradient, and this gives it none."""
 
 
 @triton.jit
-def _score_gradient(q, k, v, do, terms, bias, marks, rules):
+def _weigh(q, k, v, do, terms, bias, marks, rules):
+    """The weights, and the gradient of their scores."""
     top, delta, rest = terms
     products, dp = dot(q, k.T, None, rules.TF32), dot(do, v.T, None, rules.TF32)
-    return pairs.rebuilt(pairs.scored(products, bias, marks, rules), top, rest) * (dp - delta)
+    p = pairs.rebuilt(pairs.scored(products, bias, marks, rules), top, rest)
+    return p, p * (dp - delta)
 
 
 @triton.jit
@@ -32,20 +38,23 @@ def pair_attention_dq_fp32(
     rows = pairs.queries_from(block.start, query, group, sizes)
     q_tile, do_tile = heads.load_rows(q, rows, sizes.HEAD), heads.load_rows(dout, rows, sizes.HEAD)
     parts = do_tile.to(tl.float32) * heads.load_rows(out, rows, sizes.HEAD).to(tl.float32)
-    row_terms = weights.store_terms(terms, lse, lse_rest, tl.sum(parts, 1, keep_dims=True), rows, sizes, rules)
+    row_terms = weights.terms_of(lse, lse_rest, tl.sum(parts, 1, keep_dims=True), rows, sizes, rules)
     if gate is not None:
         passed, stopped = pairs.sigmoids(heads.load_rows(gate, rows, sizes.HEAD))
         do_tile = narrowed(do_tile * passed, do_tile.dtype)
         heads.store_rows(dgate, rows, parts * stopped, sizes.HEAD)
         heads.store_rows(do, rows, do_tile.to(tl.float32), sizes.HEAD)
-    dq_tile = tl.zeros(q_tile.shape, tl.float32)
+    dq_tile, mean_key = tl.zeros(q_tile.shape, tl.float32), tl.zeros(q_tile.shape, tl.float32)
+    shortfall = tl.zeros([ROWS, 1], tl.float32)
     for start in range(0, tl.where(rows.first < rows.end, sizes.keys >> 1, 0), KEYS):
         k_tile, v_tile = pairs.load_both(k, v, group, start, sizes.keys >> 1, sizes, KEYS)
         bias = pairs.load_bias(group, block.start, start, query, key, sizes, rules)
         marks = pairs.load_marks(group, start, key, sizes, rules, NO_WEIGHT)
-        ds = _score_gradient(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)
-        dq_tile = dot(ds, k_tile, dq_tile, rules.TF32)
-    heads.store_rows(dq, rows, dq_tile * rules.scale, sizes.HEAD)
+        p, ds = _weigh(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)
+        dq_tile, mean_key = dot(ds, k_tile, dq_tile, rules.TF32), dot(p, k_tile, mean_key, rules.TF32)
+        shortfall += tl.sum(ds, 1, keep_dims=True)
+    heads.store_rows(dq, rows, (dq_tile - shortfall * mean_key) * rules.scale, sizes.HEAD)
+    weights.store_terms(terms, rows, (row_terms[0], row_terms[1] + shortfall, row_terms[2]), sizes)
 
 
 @triton.jit
@@ -89,7 +98,7 @@ def pair_attention_dbias_fp32(
         k_tile, v_tile = pairs.load_both(k, v, group, first_key, keys, sizes, KEYS)
         marks = pairs.load_marks(group, first_key, key, sizes, rules, NO_WEIGHT)
         row_terms = weights.load_padded_terms(terms, pairs.queries_from(first, query, group, sizes), sizes)
-        total += _score_gradient(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)
+        total += _weigh(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)[1]
     place = ((matrix.to(tl.int64) * parts + part) * queries + first + query) * keys + first_key + key
     tl.store(partials + place, total, (first + query < queries) & (first_key + key < keys))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
+from operator import index
 from typing import Any, TypeVar
 
 import torch
@@ -42,6 +43,15 @@ def number(name: str, value: Any) -> float:
     if not abs(float(value)) <= LARGEST:
         raise ValueError(f"{name} must be finite ({LARGEST} at most), not {value}")
     return float(value)
+
+
+def wrap_dim(dim: Any, ndim: int) -> int:
+    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+        raise TypeError(f"dim must be an integer, not {dim!r}")
+    rank = max(ndim, 1)
+    if not -rank <= index(dim) < rank:
+        raise IndexError(f"dim {dim} is out of range for {ndim} dimensions: it must be from {-rank} to {rank - 1}")
+    return index(dim) % rank
 
 
 def choice(name: str, word: Any, meanings: Mapping[str, T]) -> T:

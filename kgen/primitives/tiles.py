@@ -38,6 +38,9 @@ class Shape(NamedTuple):
     def row_count(self) -> int:
         return math.prod(size >> 1 for size in (*self.batch, self.rows))
 
+    def block_count(self, rows: int) -> int:
+        return math.prod(size >> 1 for size in self.batch) * -(-(self.rows >> 1) // rows)
+
     def row_length(self) -> int:
         return self.n >> 1
 
@@ -66,6 +69,7 @@ class Rows(NamedTuple):
 class Tile(NamedTuple):
     rows: Any
     position: Any
+    in_row: Any
     live: Any
 
 
@@ -125,6 +129,14 @@ def locate(block, shape, operand, ROWS: tl.constexpr):
 
 
 @triton.jit
+def block_count(shape, ROWS: tl.constexpr):
+    count = tl.cdiv(shape.rows >> 1, ROWS)
+    for dim in tl.static_range(len(shape.batch)):
+        count *= shape.batch[dim] >> 1
+    return count
+
+
+@triton.jit
 def tile_count(shape, TILE: tl.constexpr):
     return ((shape.n >> 1) + TILE - 1) // TILE
 
@@ -132,7 +144,7 @@ def tile_count(shape, TILE: tl.constexpr):
 @triton.jit
 def tile_of(rows, shape, index, TILE: tl.constexpr):
     columns = index * TILE + tl.arange(0, TILE)[None, :]
-    return Tile(rows, unravel(columns, shape.reduced), rows.live & (columns < rows.body))
+    return Tile(rows, unravel(columns, shape.reduced), columns < rows.body, rows.live & (columns < rows.body))
 
 
 @triton.jit
@@ -140,7 +152,8 @@ def ends_of(rows, shape):
     """What peeling leaves: fewer than PEEL elements before the tiles, and as many after."""
     lanes = tl.arange(0, 2 * PEEL)[None, :] - PEEL
     columns = tl.where(lanes < 0, lanes, rows.body + lanes)
-    return Tile(rows, (columns,), rows.live & (columns >= -rows.head) & (columns < (shape.n >> 1) - rows.head))
+    in_row = (columns >= -rows.head) & (columns < (shape.n >> 1) - rows.head)
+    return Tile(rows, (columns,), in_row, rows.live & in_row)
 
 
 @triton.jit

@@ -32,6 +32,12 @@ def test_every_kernel_compiles(name, dtype, size):
         assert re.search(wide_load, binary.asm["ptx"]) or "repack" in kernel or "merge" in kernel, kernel
 
 
+def test_a_second_batch_entry_needs_no_new_binary():
+    one, two = (calls((batch, 130, 4, 99, 99, 4), torch.float16) for batch in (1, 2))
+    for name in "pair_attention_repack_fp16", "pair_attention_dkv_fp16":
+        assert one[name].compile() is two[name].compile()
+
+
 def test_no_queries_compile():
     task = Job(OPERATORS[1], Workload((1, 2, 1, 0, 8, 8), torch.float16)).task()
     assert all(call.compile() for call in task.candidates[0].calls)

@@ -16,7 +16,7 @@ from kgen.ops.attention.gradients import Attention
 from kgen.ops.attention.operators import ATTENTION
 from kgen.ops.attention.options import gather_options, uses_tf32
 from kgen.ops.attention.shapes import Shape, arrange
-from kgen.ops.autograd import wants_gradients
+from kgen.ops.calling import wants_gradients
 
 _NAMES = "query", "key", "value", "attn_mask", "kv_lengths"
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kgen.ops.attention.operators import ATTENTION, ATTENTION_BACKWARD
 from kgen.ops.attention.options import Options
-from kgen.ops.autograd import refuse_second_derivative, with_dense_rows
+from kgen.ops.calling import refuse_second_derivative, with_dense_rows
 
 
 class Attention(torch.autograd.Function):

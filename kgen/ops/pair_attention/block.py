@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 
 from kgen.ops.arguments import autocast_dtype, check_shape, dense, flag
 from kgen.ops.pair_attention.functions import pair_attention
+from kgen.ops.pair_attention.problems import LARGEST_HEAD
 
 # M is the key's channels.
 _MERGED = {"qkv_weight": "3 H D C"}
@@ -94,6 +95,10 @@ def _checked_sizes(given: Mapping[str, Any], has_gating: bool, merge_qkv: bool) 
             raise ValueError(f"{name} is missing: with {merge_qkv=} and {has_gating=} it must be a tensor")
         if name in needed and given[name].dtype != query.dtype and not autocast_dtype(query):
             raise TypeError(f"{name} must have the query's dtype, {query.dtype}, not {given[name].dtype}")
+    for name in _TABLES:
+        allowed = (query.dtype, torch.float32, *[torch.bool] * (name == "attn_mask"))
+        if given[name] is not None and given[name].dtype not in allowed and not autocast_dtype(query):
+            raise TypeError(f"{name} must be {' or '.join(map(str, dict.fromkeys(allowed)))}, not {given[name].dtype}")
     return sizes
 
 
@@ -129,6 +134,8 @@ class GateAttention(nn.Module):
         for name, size in zip(("channels", "heads", "head_size", "key_channels"), self._sizes.values(), strict=True):
             if type(size) is not int or size < 1:
                 raise ValueError(f"{name} must be a positive integer, not {size!r}")
+        if head_size > LARGEST_HEAD:
+            raise ValueError(f"head_size must be {LARGEST_HEAD} at most, not {head_size}")
         self._names = (_MERGED if self.merge_qkv else _SEPARATE) | (_GATE if has_gating else {}) | _OUT
         self._names.pop("key", None)
         for name, letters in self._names.items():

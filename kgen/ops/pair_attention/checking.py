@@ -12,9 +12,8 @@ from kgen.ops.attention.checking import SCORES_IN_A_CORNER, held_to_its_precisio
 from kgen.ops.attention.options import Options
 from kgen.ops.pair_attention import references
 
-# The dimensions of each argument, and of each gradient. A dot has a size of 1, or is taken whole.
+# The dimensions of each argument. A dot has a size of 1, or is taken whole.
 _ARGUMENTS = "bnhq bnhk bnhk b.hqk bn..k bnhq . bnhq bnhq bnhq bnhq .".split()  # noqa: SIM905
-_DQ, _DK, _DBIAS = "bnhq", "bnhk", "b.hqk"
 
 
 class _Corner(NamedTuple):
@@ -35,8 +34,10 @@ class _Corner(NamedTuple):
 def make_typical(
     query: Tensor, key: Tensor, value: Any, bias: Any, mask: Any, gate: Any, options: Options, *rest: Any
 ) -> None:
-    """Products vary by no more than 1, whatever the scale."""
+    """Products vary by no more than 1, whatever the scale, and no row is all padding."""
     memory_of(query).div_(max(1, abs(options.scale_for(query.shape[-1])) * query.shape[-1] ** 0.5))
+    if mask is not None and not mask.is_floating_point():
+        mask.as_strided(mask.shape[:2], mask.stride()[:2]).fill_(True)
     if rest:
         _, _, lse, lse_rest, _ = rest
         lse.div_(8).add_(math.log(key.shape[-2] + 1) + 1)
@@ -49,28 +50,31 @@ def forward_reference(query: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
 
 def forward_corners(args: Sequence[Any], outputs: Sequence[Tensor]) -> Iterator[Part]:
-    """The third output is left out: it is a rounding error, which float64 does not make."""
+    """The third output is a rounding error, which float64 does not make. It is left to `rest_fault`."""
     for corner in _corners(args, whole="k"):
-        yield corner.arguments(args), [corner.cut(output, _DQ) for output in outputs[:2]]
+        yield corner.arguments(args), [corner.cut(output, "bnhq") for output in outputs[:2]]
+
+
+def rest_fault(args: Sequence[Any], outputs: Sequence[Tensor]) -> str | None:
+    _, lse, rest = outputs
+    return None if (rest.abs() <= (lse.abs() + 32) * 2**-22).all() else "the rest of its log-sum-exp is too large"
 
 
 def backward_corners(args: Sequence[Any], outputs: Sequence[Tensor]) -> Iterator[Part]:
-    """Each gradient is checked where the dimension that it sums over is whole."""
-    has_gate = args[5] is not None
-    sums = [("k", _DQ, [0, 3] if has_gate else [0]), ("q", _DK, [1, 2])]
-    sums += [("n", _DBIAS, [len(outputs) - 1])] * (len(outputs) > 3 + has_gate)
-    for whole, dims, places in sums:
-        for corner in _corners(args, whole):
-            yield [*corner.arguments(args), places], [corner.cut(outputs[place], dims) for place in places]
+    """Whole heads, but for the bias's gradient some queries of all its sharers."""
+    per_head = outputs[: 3 + (args[5] is not None)]
+    for corner in _corners(args, whole="qk"):
+        yield [*corner.arguments(args[:-1]), False], [corner.cut(output, "bnh") for output in per_head]
+    for corner in _corners(args, whole="nk") if len(outputs) > len(per_head) else ():
+        yield [*corner.arguments(args), True], [corner.cut(outputs[-1], "b.hq")]
 
 
 def _corners(args: Sequence[Any], whole: str) -> list[_Corner]:
     """The first scores and the last, where the ragged tiles are."""
     sizes = dict(zip("bnhq", args[0].shape, strict=False)) | {"k": args[1].shape[-2]}
-    room, lengths = max(1, SCORES_IN_A_CORNER // 4 // max(sizes.pop(whole), 1)), {}
-    # The bias's corner is kept square, so that it spans several tiles both ways.
+    room, lengths = SCORES_IN_A_CORNER // 4 // max(1, math.prod(map(sizes.pop, whole))), {}
     for letter, size in reversed(sizes.items()):
-        lengths[letter] = max(1, min(size, math.isqrt(room) if letter == "k" and whole == "n" else room))
+        lengths[letter] = max(1, min(size, room))
         room //= lengths[letter]
     is_all = all(lengths[letter] >= size for letter, size in sizes.items())
     return [_Corner(lengths, last) for last in ([False] if is_all else [False, True])]

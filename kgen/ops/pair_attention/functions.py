@@ -11,7 +11,7 @@ from kgen.autotune.device import goes_to_torch
 from kgen.autotune.operator import refuse_tracing, task_for
 from kgen.ops.arguments import autocast_dtype, dense, lowered, number
 from kgen.ops.attention.options import Options, uses_tf32
-from kgen.ops.autograd import wants_gradients
+from kgen.ops.calling import wants_gradients
 from kgen.ops.pair_attention import references
 from kgen.ops.pair_attention.gradients import PairAttention
 from kgen.ops.pair_attention.operators import PAIR_ATTENTION

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kgen.ops.attention.options import Options
-from kgen.ops.autograd import refuse_second_derivative, with_dense_rows
+from kgen.ops.calling import refuse_second_derivative, with_dense_rows
 from kgen.ops.pair_attention.operators import PAIR_ATTENTION, PAIR_ATTENTION_BACKWARD
 
 

@@ -13,6 +13,7 @@ PAIR_ATTENTION = Operator(
     workloads=workloads.FORWARD,
     arguments=workloads.forward_arguments,
     sample=checking.forward_corners,
+    verify=checking.rest_fault,
     condition=checking.make_typical,
 )
 PAIR_ATTENTION_BACKWARD = Operator(

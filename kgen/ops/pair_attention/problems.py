@@ -118,7 +118,7 @@ def _problem(
     mask: Buffer | None,
     options: Options,
 ) -> PairProblem:
-    tensors = {name: Strided(buffer, broadcast_strides(buffer)) for name, buffer in buffers.items() if buffer}
+    tensors = {name: _strided(buffer) for name, buffer in buffers.items() if buffer}
     query, keys = tensors["q"].buffer, tensors["k"].buffer.shape[-2]
     entries, sharers, heads, queries, head_size = query.shape
     tables = {name: as_table(name, buffer) for name, buffer in [("bias", bias), ("mask", mask)] if buffer}
@@ -128,6 +128,7 @@ def _problem(
     words = {
         f"head={head_size}": True,
         f"strides={kinds}": set(kinds) != {"a"},
+        "empty": not groups * queries * keys,
         "ragged": keys % VECTOR != 0,
         **{f"{name}={short_name(table.buffer.dtype)},{table.kind}": True for name, table in tables.items()},
         "gate": "gate" in tensors,
@@ -152,5 +153,14 @@ def _problem(
 
 
 def as_table(name: str, buffer: Buffer) -> Strided:
-    entry, sharer, head, query, key = broadcast_strides(buffer)
-    return Strided(buffer, (entry, 0, head, query if name == "bias" else sharer, key))
+    entry, sharer, head, query, key = _strided(buffer).strides
+    return Strided(buffer, (entry, 0, head, query, key) if name == "bias" else (entry, 0, 0, sharer, key))
+
+
+def _strided(buffer: Buffer) -> Strided:
+    """A size of 1 gets a stride that is as aligned as the others, so that it compiles as larger sizes do."""
+    *outer, column = broadcast_strides(buffer)
+    unused = 0 if Strided(buffer, (*outer, column)).is_aligned else 1
+    return Strided(
+        buffer, (*(own if size > 1 else unused for size, own in zip(buffer.shape, outer, strict=False)), column)
+    )

@@ -53,18 +53,21 @@ def backward(
     lse: Tensor,
     lse_rest: Tensor,
     wants_dbias: bool,
-    only: slice | list[int] = slice(None),
+    only_dbias: bool = False,
 ) -> list[Tensor]:
-    """Of inputs that were cut down, `only` some gradients are whole sums."""
+    """delta is put right once, as in the kernels. That matters when `out` and `lse` are random."""
     parts, top = dout.to(lse.dtype) * out, lse.masked_fill(lse == -math.inf, math.inf)
     do = dout if gate is None else (dout * gate.to(lse.dtype).sigmoid()).to(dout.dtype)
     p = (_scores(query, key, bias, mask, options) - top[..., None] - lse_rest[..., None]).exp()
-    ds = p * (_product(do, value.mT, options) - parts.sum(-1, keepdim=True))
-    if mask is not None and not mask.is_floating_point():
-        ds = ds.where(mask, 0)
+    kept = p if mask is None or mask.is_floating_point() else p.where(mask, 0)
+    first_ds = kept * (_product(do, value.mT, options) - parts.sum(-1, keepdim=True))
+    shortfall = first_ds.sum(-1, keepdim=True)
+    ds = first_ds - kept * shortfall
+    dbias = [ds.sum(1, keepdim=True).to(bias.dtype)] if wants_dbias and bias is not None else []
+    if only_dbias:
+        return dbias
     scale = options.scale_for(query.shape[-1])
-    wide = [_product(ds, key, options) * scale, _product(ds.mT, query, options) * scale, _product(p.mT, do, options)]
+    dq = _product(first_ds, key, options) - shortfall * _product(kept, key, options)
+    wide = [dq * scale, _product(ds.mT, query, options) * scale, _product(p.mT, do, options)]
     wide += [] if gate is None else [parts * (-gate.to(lse.dtype)).sigmoid()]
-    gradients = [gradient.to(query.dtype) for gradient in wide]
-    gradients += [ds.sum(1, keepdim=True).to(bias.dtype)] if wants_dbias and bias is not None else []
-    return gradients[only] if isinstance(only, slice) else [gradients[place] for place in only]
+    return [*(gradient.to(query.dtype) for gradient in wide), *dbias]

@@ -1,18 +1,17 @@
 """The public functions. Each sends the usual call straight to its operator, and prepares any other first."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from kgen.autotune import Operator, compat
-from kgen.autotune.device import goes_to_torch
-from kgen.autotune.operator import refuse_tracing, shortcut, task_for
+from kgen.autotune.operator import shortcut
+from kgen.ops.arguments import HALVES, wrap_dim
+from kgen.ops.calling import run
 from kgen.ops.softmax import gradients
 from kgen.ops.softmax.operators import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
-from kgen.ops.softmax.problems import HALVES, check_mask, logsumexp_dtype, needs_cast, plain_scale, wrap_dim, wrap_dims
+from kgen.ops.softmax.problems import check_mask, logsumexp_dtype, needs_cast, plain_scale, wrap_dims
 
 _plain_softmax = shortcut(SOFTMAX, None, None, None)
 _plain_log_softmax = shortcut(LOG_SOFTMAX, None)
@@ -39,7 +38,9 @@ def softmax(
     if mask is not None:
         check_mask(mask, input.shape)
         mask = mask.resolve_neg()
-    return _run(SOFTMAX, gradients.Softmax.apply, input, wrap_dim(dim, input.ndim), dtype, plain_scale(scale), mask)
+    return run(
+        SOFTMAX, (input, wrap_dim(dim, input.ndim), dtype, plain_scale(scale), mask), gradients.Softmax, input, mask
+    )
 
 
 def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
@@ -49,7 +50,7 @@ def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) 
     if dtype is None and (output := _plain_log_softmax(input, dim)) is not None:
         return output
     input, dtype = _prepared("log_softmax", input, dtype)
-    return _run(LOG_SOFTMAX, gradients.LogSoftmax.apply, input, wrap_dim(dim, input.ndim), dtype)
+    return run(LOG_SOFTMAX, (input, wrap_dim(dim, input.ndim), dtype), gradients.LogSoftmax, input)
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -62,7 +63,7 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     input, dtype = _prepared("logsumexp", input, None)
     if (dtype := dtype or logsumexp_dtype(input.dtype)) != input.dtype:
         input = input.to(dtype)
-    return _run(LOGSUMEXP, gradients.LogSumExp.apply, input, tuple(wrap_dims(dim, input.ndim)), keepdim)
+    return run(LOGSUMEXP, (input, tuple(wrap_dims(dim, input.ndim)), keepdim), gradients.LogSumExp, input)
 
 
 def _prepared(name: str, input: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype | None]:
@@ -75,15 +76,3 @@ def _prepared(name: str, input: Tensor, dtype: torch.dtype | None) -> tuple[Tens
     if dtype is not None and needs_cast(input.dtype, dtype):
         return input.to(dtype, memory_format=torch.contiguous_format), None
     return input.resolve_neg(), dtype
-
-
-def _run(operator: Operator, with_autograd: Callable[..., Tensor], input: Tensor, *options: Any) -> Tensor:
-    refuse_tracing(operator)
-    if goes_to_torch(input.device):
-        task_for(operator, (input, *options))  # for the same errors as on a GPU
-        return operator.reference(input, *options)
-    mask = options[-1]
-    wants_grad = input.requires_grad or (isinstance(mask, Tensor) and mask.requires_grad)
-    if (wants_grad and torch.is_grad_enabled()) or compat.in_forward_mode_ad():
-        return with_autograd(input, *options)
-    return operator(input, *options)

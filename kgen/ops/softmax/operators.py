@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 from kgen.autotune import Buffer, Operator, Workload
+from kgen.ops.rows.variants import variants
 from kgen.ops.softmax import checking, problems, references
-from kgen.ops.softmax.variants import VARIANTS
 from kgen.ops.softmax.workloads import WORKLOADS
 
 
@@ -17,6 +17,9 @@ def _tensor(workload: Workload) -> Buffer:
 def _per_row(workload: Workload) -> Buffer:
     return problems.logsumexp(_tensor(workload), workload.dim).outputs[0]
 
+
+# Shared is never the best guess: its rounding can depend on timing.
+VARIANTS = variants("one_tile", "split", "online", "shared")
 
 _declare = partial(Operator, variants=VARIANTS, workloads=WORKLOADS, sample=checking.corners)
 

@@ -1,31 +1,18 @@
 """Checks each operator's arguments, and describes its problem."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Real
-from operator import index
 from typing import Any
 
 import torch
 
-from kgen.autotune import Buffer, Problem
-from kgen.dtypes import DTYPES, short_name
-from kgen.ops.softmax.layout import Layout, arrange
+from kgen.autotune import Buffer
+from kgen.dtypes import DTYPES
+from kgen.ops.arguments import HALVES, wrap_dim
+from kgen.ops.rows.layout import arrange
+from kgen.ops.rows.problem import RowProblem, layout_words, sizes_of
 
 FLOATS = tuple(getattr(torch, dtype.full_name) for dtype in DTYPES.values())
-HALVES = (torch.float16, torch.bfloat16)
-
-SATURATING_ELEMENTS, SATURATING_PROGRAMS = 1 << 24, 1024
-# No config spans more rows than this, unless they are so short that together they have no more elements than this.
-WIDEST_TILE, ELEMENTS_OF_SHORT_ROWS = 64, 4096
-
-
-@dataclass(frozen=True, kw_only=True)
-class RowProblem(Problem):
-    template: str
-    rows: Layout
-    inputs: Mapping[str, Any]
-    """The kernels' arguments before `out`."""
 
 
 def softmax(
@@ -86,15 +73,6 @@ def logsumexp_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
 
 
-def wrap_dim(dim: Any, ndim: int) -> int:
-    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
-        raise TypeError(f"dim must be an integer, not {dim!r}")
-    rank = max(ndim, 1)
-    if not -rank <= index(dim) < rank:
-        raise IndexError(f"dim {dim} is out of range for {ndim} dimensions: it must be from {-rank} to {rank - 1}")
-    return index(dim) % rank
-
-
 def wrap_dims(dim: Any, ndim: int) -> list[int]:
     dims = [wrap_dim(one, ndim) for one in (dim if isinstance(dim, tuple | list) else [dim])]
     if not dims or len(set(dims)) < len(dims):
@@ -148,27 +126,20 @@ def _problem(
 ) -> RowProblem:
     rows = arrange(next(iter(buffers.values())).shape, dims, buffers, per_row)
     inputs = {**(options or {}), **rows.operands}
-    del inputs["out"]
-    words = [rows.name]
-    words += [f"{name}:{short_name(buffer.dtype)}" for name, buffer in buffers.items() if buffer.dtype != dtype]
+    targets, words = {"out": inputs.pop("out")}, layout_words(rows, buffers, dtype)
     if "mask" in buffers:
         words.append("masked")
     if inputs.get("scale") is not None and dtype != torch.float64:
         words.append("scaled")
     return RowProblem(
         dtype=dtype,
-        sizes=_sizes(rows),
+        sizes=sizes_of(rows),
         outputs=[buffers["out"]],
         layout=", ".join(words),
         template=template,
         rows=rows,
         inputs=inputs,
+        targets=targets,
+        reads_two="y" in buffers,
+        per_row="out" in per_row,
     )
-
-
-def _sizes(rows: Layout) -> dict[str, int]:
-    """Rows beyond those that fill the GPU many times over, or a tile, do not change the winner, so they are capped."""
-    length_bits = max(rows.n - 1, 0).bit_length()
-    enough = max(SATURATING_PROGRAMS * (WIDEST_TILE if rows.crosswise else 1), SATURATING_ELEMENTS >> length_bits)
-    widest = max(WIDEST_TILE, ELEMENTS_OF_SHORT_ROWS >> length_bits)
-    return {"n": rows.n, "rows": min(rows.batch * rows.rows, enough), "run": min(rows.rows, widest)}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kgen.primitives.attention.matmul import narrowed
+from kgen.primitives.rounding import narrowed
 from kgen.primitives.tiles import offset, unravel
 
 

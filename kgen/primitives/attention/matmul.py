@@ -1,16 +1,9 @@
-"""Matrix products that accumulate in float32, and the rounding of their operands."""
+"""Matrix products that accumulate in float32."""
 
 import triton
 import triton.language as tl
 
-INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def narrowed(x, DTYPE: tl.constexpr):
-    if INTERPRETING and tl.bfloat16 == DTYPE:  # the interpreter would truncate
-        x = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
-    return x.to(DTYPE)
+from kgen.primitives.rounding import INTERPRETING, narrowed
 
 
 @triton.jit

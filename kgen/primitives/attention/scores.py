@@ -7,8 +7,8 @@ import triton.language as tl
 
 from kgen.primitives.attention.band import crosses_edge, is_seen
 from kgen.primitives.attention.heads import pointers
-from kgen.primitives.attention.matmul import INTERPRETING
 from kgen.primitives.online import LOG2_E
+from kgen.primitives.rounding import INTERPRETING
 
 OFF = tl.constexpr(False)
 

@@ -76,19 +76,19 @@ def term_pointers(terms, rows, TERM: tl.constexpr, sizes):
 
 
 @triton.jit
-def store_terms(terms, lse, lse_rest, delta, rows, sizes, rules):
-    """Also returns them. A top of +inf gives weights of 0 to padding and to rows with no keys."""
+def terms_of(lse, lse_rest, delta, rows, sizes, rules):
+    """A top of +inf gives weights of 0 to padding and to rows with no keys."""
     top = tl.load(lse + row_number(rows, sizes), rows.live, -float("inf"))
     is_empty = top == -float("inf")
-    top, delta = (
-        tl.where(is_empty, float("inf"), top * LOG2_E if rules.UNSCALED else top),
-        tl.where(is_empty, 0.0, delta),
-    )
+    top = tl.where(is_empty, float("inf"), top * LOG2_E if rules.UNSCALED else top)
     rest = 0.0 if lse_rest is None else tl.load(lse_rest + row_number(rows, sizes), rows.live, 0.0)
-    tl.store(term_pointers(terms, rows, TOP, sizes), top)
-    tl.store(term_pointers(terms, rows, DELTA, sizes), delta)
-    tl.store(term_pointers(terms, rows, REST, sizes), rest)
-    return top, delta, rest
+    return top, tl.where(is_empty, 0.0, delta), rest
+
+
+@triton.jit
+def store_terms(terms, rows, values, sizes):
+    for term in tl.static_range(TERMS):
+        tl.store(term_pointers(terms, rows, term, sizes), values[term])
 
 
 @triton.jit

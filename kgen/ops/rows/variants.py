@@ -1,6 +1,5 @@
 """The schedules of kgen/templates/_row_reduction.py.jinja as variants: their decorators and launches."""
 
-import importlib
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -9,38 +8,38 @@ import torch
 
 from kgen.autotune import Buffer, Variant, autotune, heuristics
 from kgen.autotune.compat import INTERPRETING
-from kgen.dtypes import short_name
-from kgen.ops.softmax import configs
-from kgen.ops.softmax.configs import Space
-from kgen.ops.softmax.problems import RowProblem
+from kgen.ops.kernels import generated
+from kgen.ops.rows import configs
+from kgen.ops.rows.configs import Space
+from kgen.ops.rows.problem import RowProblem
 
 # Polls before a shared kernel does its neighbours' work: about 0.1 ms. The interpreter runs one program at a time.
 PATIENCE = 1 if INTERPRETING else 128
 
 
 def _blocks(problem: RowProblem, arguments: dict[str, Any]) -> int:
-    return problem.rows.batch * -(-problem.rows.rows // arguments["ROWS"])
+    return problem.rows.shape.block_count(arguments["ROWS"])
 
 
 def _launch_by_rows(problem: RowProblem, kernel: Any) -> None:
     rows = problem.rows
-    kernel[lambda meta: (_blocks(problem, meta),)](**problem.inputs, out=rows.operands["out"], shape=rows.shape)
+    kernel[lambda meta: (_blocks(problem, meta),)](**problem.inputs, **problem.targets, shape=rows.shape)
 
 
 def _launch_split(problem: RowProblem, reduce: Any, write: Any) -> None:
     rows = problem.rows
     chosen = reduce[lambda meta: (_blocks(problem, meta) * meta["PARTS"],)](**problem.inputs, shape=rows.shape)
-    per_row = problem.template == "logsumexp"
+    per_row = problem.per_row
     same = ("partials", "ROWS", "PARTS", "num_warps") + (() if per_row else ("TILE",))
     write[(_blocks(problem, chosen) * (1 if per_row else chosen["PARTS"]),)](
-        **problem.inputs, out=rows.operands["out"], shape=rows.shape, **{name: chosen[name] for name in same}
+        **problem.inputs, **problem.targets, shape=rows.shape, **{name: chosen[name] for name in same}
     )
 
 
 def _launch_shared(problem: RowProblem, kernel: Any) -> None:
     rows = problem.rows
     kernel[lambda meta: (_blocks(problem, meta) * meta["slots"].shape[1],)](
-        **problem.inputs, out=rows.operands["out"], shape=rows.shape, patience=PATIENCE
+        **problem.inputs, **problem.targets, shape=rows.shape, patience=PATIENCE
     )
 
 
@@ -59,11 +58,11 @@ def _decorated(space: Space, schedule: str) -> list[Any]:
     """The schedule's kernels under the configs that suit a bucket, or none if no config does."""
     if not (offered := getattr(configs, schedule)(space)):
         return []
-    dtype = short_name(space.dtype)
-    module = importlib.import_module(f"kgen.generated.{space.template}_{dtype}")
 
     def kernel(name: str) -> Any:
-        return getattr(module, f"{space.template}_{'inner' if space.inner else 'non_inner'}_{name}_{dtype}")
+        return generated(
+            space.template, f"{space.template}_{'inner' if space.inner else 'non_inner'}_{name}", space.dtype
+        )
 
     tuned = autotune(offered, key=[])
     if schedule == "split":
@@ -84,11 +83,14 @@ def _variant(inner: bool, schedule: str, launch: Callable[..., None]) -> Variant
     )
 
 
-# The first that supports a problem is the best guess. Shared is never that: its rounding can depend on timing.
 _LAUNCHES: dict[str, Callable[..., None]] = {
     "one_tile": _launch_by_rows,
     "split": _launch_split,
     "online": _launch_by_rows,
     "shared": _launch_shared,
 }
-VARIANTS = [_variant(inner, schedule, launch) for inner in (True, False) for schedule, launch in _LAUNCHES.items()]
+
+
+def variants(*schedules: str) -> list[Variant]:
+    """The first that supports a problem is its best guess."""
+    return [_variant(inner, schedule, _LAUNCHES[schedule]) for inner in (True, False) for schedule in schedules]

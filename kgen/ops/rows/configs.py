@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from triton import Config
 
-from kgen.ops.softmax.problems import RowProblem
+from kgen.ops.rows.problem import RowProblem
 
 WARP = 32
 MOST_WARPS = 32
@@ -34,15 +34,14 @@ class Space(NamedTuple):
     rows: int
     run: int
     """How many rows a tile can span."""
+    reads_two: bool
+    per_row: bool
 
     @classmethod
     def of(cls, problem: RowProblem) -> "Space":
-        rows, sizes = problem.rows, map(problem.bucket, ("n", "rows", "run"))
-        return cls(problem.template, problem.dtype, rows.inner, rows.crosswise, rows.vectorised, *sizes)
-
-    @property
-    def reads_two(self) -> bool:
-        return self.template in ("softmax_backward", "log_softmax_backward")
+        rows, (n, count, run) = problem.rows, map(problem.bucket, ("n", "rows", "run"))
+        layout = rows.inner, rows.crosswise, rows.vectorised
+        return cls(problem.template, problem.dtype, *layout, n, count, run, problem.reads_two, problem.per_row)
 
     @property
     def depth(self) -> int:
@@ -90,7 +89,7 @@ def split(space: Space) -> list[Config]:
     shapes = [(width, depth, 4, 1024), (width, depth, 8, 1024), (width, depth, 4, 512)]
     if width == CROSSWISE_ROWS:
         shapes = [(min(2 * width, space.run), 2 * depth, 8, 512), (width, 2 * depth, 8, 512), (width, depth, 4, 1024)]
-    if space.template == "logsumexp" and space.n * space.rows <= 1 << 16:
+    if space.per_row and space.n * space.rows <= 1 << 16:
         return []  # not worth a second launch
     configs = []
     for rows, depth, warps, programs in shapes:
@@ -103,7 +102,7 @@ def split(space: Space) -> list[Config]:
 
 def shared(space: Space) -> list[Config]:
     """Programs wait with their tile in registers, so a cap on those, which lets more of them run, often wins."""
-    if space.dtype == torch.float64 or space.template == "logsumexp" or space.n * space.width <= 8192:
+    if space.dtype == torch.float64 or space.per_row or space.n * space.width <= 8192:
         return []
     width, is_half = space.width, space.dtype.itemsize == 2
     shapes: list[tuple[int, int, int, bool, int | None]]  # rows, depth, warps, reload, registers

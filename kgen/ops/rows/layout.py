@@ -50,7 +50,12 @@ class Axes(NamedTuple):
 
 
 def arrange(
-    shape: Sequence[int], dims: Collection[int], buffers: Mapping[str, Buffer], per_row: Collection[str] = ()
+    shape: Sequence[int],
+    dims: Collection[int],
+    buffers: Mapping[str, Buffer],
+    per_row: Collection[str] = (),
+    *,
+    may_peel: bool = True,
 ) -> Layout:
     """`buffers` broadcast to `shape`, except those named in `per_row`, which have one value for each row."""
     full = [name for name in buffers if name not in per_row]
@@ -65,7 +70,9 @@ def arrange(
     unit = {name: axis for axis in (run[-1], reduced[-1]) for name in full if axis.strides[name] == 1}
     along = {name for name in unit if unit[name] is reduced[-1]}
     aligned = {name for name in unit if _is_aligned(name, buffers[name], unit[name], every_axis)}
-    peeled = len(along) == len(full) > len(aligned) and _can_peel(axes, [buffers[name] for name in full], full)
+    peeled = (
+        may_peel and len(along) == len(full) > len(aligned) and _can_peel(axes, [buffers[name] for name in full], full)
+    )
     rows_aligned, n_aligned = bool(aligned - along), bool(aligned & along)
 
     def tagged(name: str, axes: Sequence[Axis]) -> tuple[Any, ...]:

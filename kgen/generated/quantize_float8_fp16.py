@@ -1,0 +1,189 @@
+# Rendered from kgen/templates/quantize_float8.py.jinja by `kgen generate`. Do not edit.
+"""Scales each row of float16 x so that its largest magnitude is float8's, and rounds it to float8."""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives import exchange, peaks, tiles
+from kgen.primitives.rounding import float8_max, saturated
+
+LEAST_PEAK = tl.constexpr(1e-12)
+
+
+@triton.jit
+def read(x, tile, EVICT: tl.constexpr):
+    return tl.load(tiles.pointers(x, tile), tile.live, 0.0, eviction_policy=EVICT).to(tl.float32)
+
+
+@triton.jit
+def fold(stats, values):
+    return peaks.fold(stats, values)
+
+
+@triton.jit
+def scale_for(out, peak, POWER_OF_2: tl.constexpr):
+    """A float64 quotient of these operands is never near a tie, so it rounds to this same float32."""
+    scale = tl.div_rn(float8_max(out.ptr.dtype.element_ty), tl.where(peak < LEAST_PEAK, LEAST_PEAK, peak))
+    # Not by clearing the mantissa: just under a power of two, log2 rounds up to it, and torchao's scale does too.
+    return tl.exp2(tl.floor(tl.log2(scale))) if POWER_OF_2 else scale
+
+
+@triton.jit
+def write(out, scales, POWER_OF_2: tl.constexpr, tile, values, stats):
+    scaled = values * scale_for(out, stats[0], POWER_OF_2)
+    tl.store(tiles.pointers(out, tile), saturated(scaled, out.ptr.dtype.element_ty), tile.live)
+
+
+@triton.jit
+def note(out, scales, POWER_OF_2: tl.constexpr, rows, stats):
+    tl.store(tiles.row_pointers(scales, rows), scale_for(out, stats[0], POWER_OF_2), rows.live)
+
+
+@triton.jit
+def quantize_float8_inner_one_tile_fp16(
+    x, out, scales, POWER_OF_2: tl.constexpr, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, tile, "")
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
+    write(out, scales, POWER_OF_2, tile, values, stats)
+    note(out, scales, POWER_OF_2, rows, stats)
+    if x.PEELED:
+        write(out, scales, POWER_OF_2, ends, end_values, stats)
+
+
+@triton.jit
+def quantize_float8_inner_online_fp16(
+    x, out, scales, POWER_OF_2: tl.constexpr, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A program walks its rows with running statistics, then again to write them."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = peaks.empty(ROWS, tl.float32)
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+    for index in range(count):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+    if x.PEELED:
+        stats = fold(stats, end_values)
+        write(out, scales, POWER_OF_2, ends, end_values, stats)
+    note(out, scales, POWER_OF_2, rows, stats)
+    # Backwards, because what was read last is still in L2.
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
+        write(out, scales, POWER_OF_2, tile, read(x, tile, "evict_first"), stats)
+
+
+@triton.jit
+def quantize_float8_inner_split_reduce_fp16(
+    x, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = peaks.empty(ROWS, tl.float32)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def quantize_float8_inner_split_write_fp16(
+    x, out, scales, POWER_OF_2: tl.constexpr, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    # All of it runs backwards, because what the first launch read last is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tiles.locate(program // PARTS, shape, x, ROWS)
+    part = program % PARTS
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+    stats = peaks.combine(exchange.load_parts(partials, rows, peaks.COUNT, PARTS), rows.live)
+    if x.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, scales, POWER_OF_2, ends, end_values, stats)
+    if part == 0:
+        note(out, scales, POWER_OF_2, rows, stats)
+    count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
+        write(out, scales, POWER_OF_2, tile, read(x, tile, "evict_first"), stats)
+
+
+@triton.jit
+def quantize_float8_non_inner_one_tile_fp16(
+    x, out, scales, POWER_OF_2: tl.constexpr, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, tile, "")
+    stats = fold(None, values)
+    write(out, scales, POWER_OF_2, tile, values, stats)
+    note(out, scales, POWER_OF_2, rows, stats)
+
+
+@triton.jit
+def quantize_float8_non_inner_online_fp16(
+    x, out, scales, POWER_OF_2: tl.constexpr, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A program walks its rows with running statistics, then again to write them."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = peaks.empty(ROWS, tl.float32)
+    for index in range(count):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+    note(out, scales, POWER_OF_2, rows, stats)
+    # Backwards, because what was read last is still in L2.
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
+        write(out, scales, POWER_OF_2, tile, read(x, tile, "evict_first"), stats)
+
+
+@triton.jit
+def quantize_float8_non_inner_split_reduce_fp16(
+    x, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = peaks.empty(ROWS, tl.float32)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def quantize_float8_non_inner_split_write_fp16(
+    x, out, scales, POWER_OF_2: tl.constexpr, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    # All of it runs backwards, because what the first launch read last is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tiles.locate(program // PARTS, shape, x, ROWS)
+    part = program % PARTS
+    stats = peaks.combine(exchange.load_parts(partials, rows, peaks.COUNT, PARTS), rows.live)
+    if part == 0:
+        note(out, scales, POWER_OF_2, rows, stats)
+    count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
+        write(out, scales, POWER_OF_2, tile, read(x, tile, "evict_first"), stats)

@@ -1,0 +1,154 @@
+# Rendered from kgen/templates/rms_norm.py.jinja by `kgen generate`. Do not edit.
+"""h / sqrt(mean(h * h) + eps) * weight along a row, for float16 x, where h is x or x + residual."""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives import exchange, rms, sums, tiles
+from kgen.primitives.rounding import narrowed
+
+
+@triton.jit
+def read(x, residual, weight, tile, EVICT: tl.constexpr):
+    h = tl.load(tiles.pointers(x, tile), tile.live, 0.0, eviction_policy=EVICT).to(tl.float32)
+    if residual is not None:
+        added = tl.load(tiles.pointers(residual, tile), tile.live, 0.0, eviction_policy=EVICT)
+        # The sum is normalised as it is stored, which is all that the backward pass has.
+        h = narrowed(h + added.to(tl.float32), added.dtype).to(tl.float32)
+    return h, rms.load_weight(weight, tile)
+
+
+@triton.jit
+def fold(stats, values):
+    return sums.fold(stats, values[0] * values[0])
+
+
+@triton.jit
+def write(out, total, eps, ROUND_FIRST: tl.constexpr, tile, values, stats):
+    h, weight = values
+    y = rms.normalised(h, rms.inverse(stats[0], tile.rows, eps), tl.float16, ROUND_FIRST) * weight
+    tl.store(tiles.pointers(out, tile), narrowed(y, tl.float16), tile.live)
+    if total is not None:
+        tl.store(tiles.pointers(total, tile), h, tile.live)
+
+
+@triton.jit
+def rms_norm_inner_one_tile_fp16(
+    x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, residual, weight, tile, "")
+    stats = fold(None, values)
+    write(out, total, eps, ROUND_FIRST, tile, values, stats)
+
+
+@triton.jit
+def rms_norm_inner_online_fp16(
+    x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A program walks its rows with running statistics, then again to write them."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = sums.empty(ROWS, tl.float32)
+    for index in range(count):
+        stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+    # Backwards, because what was read last is still in L2.
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
+        write(out, total, eps, ROUND_FIRST, tile, read(x, residual, weight, tile, "evict_first"), stats)
+
+
+@triton.jit
+def rms_norm_inner_split_reduce_fp16(
+    x, residual, weight, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = sums.empty(ROWS, tl.float32)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def rms_norm_inner_split_write_fp16(
+    x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    # All of it runs backwards, because what the first launch read last is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tiles.locate(program // PARTS, shape, x, ROWS)
+    part = program % PARTS
+    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
+        write(out, total, eps, ROUND_FIRST, tile, read(x, residual, weight, tile, "evict_first"), stats)
+
+
+@triton.jit
+def rms_norm_non_inner_one_tile_fp16(
+    x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, residual, weight, tile, "")
+    stats = fold(None, values)
+    write(out, total, eps, ROUND_FIRST, tile, values, stats)
+
+
+@triton.jit
+def rms_norm_non_inner_online_fp16(
+    x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A program walks its rows with running statistics, then again to write them."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = sums.empty(ROWS, tl.float32)
+    for index in range(count):
+        stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+    # Backwards, because what was read last is still in L2.
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
+        write(out, total, eps, ROUND_FIRST, tile, read(x, residual, weight, tile, "evict_first"), stats)
+
+
+@triton.jit
+def rms_norm_non_inner_split_reduce_fp16(
+    x, residual, weight, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = sums.empty(ROWS, tl.float32)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def rms_norm_non_inner_split_write_fp16(
+    x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    # All of it runs backwards, because what the first launch read last is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tiles.locate(program // PARTS, shape, x, ROWS)
+    part = program % PARTS
+    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
+        write(out, total, eps, ROUND_FIRST, tile, read(x, residual, weight, tile, "evict_first"), stats)

@@ -1,0 +1,92 @@
+"""The variants of the backward pass: their configs, decorators and launches.
+
+`waves` is how many programs each processor gets, and STAGES how many blocks of rows each has under way.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from triton import Config
+
+from kgen.autotune import Buffer, Variant, autotune, heuristics
+from kgen.autotune.compat import capability, processor_count
+from kgen.ops.kernels import Arguments, ceil_div, generated
+from kgen.ops.rows.configs import WARP, Space
+from kgen.ops.rows.problem import RowProblem
+
+# x, dy, the weight and its gradient are all in registers.
+LARGEST_TILE, SMALLEST_TILE = 16384, 2048
+MERGE_DEPTH, MERGE_WIDTH = 128, 32
+
+
+def one_tile_configs(space: Space) -> list[Config]:
+    rows = min(space.run, max(space.width, SMALLEST_TILE // space.n))
+    if (elements := rows * space.n) > LARGEST_TILE:
+        return []
+    configs = []
+    for depth, threads, stages in (16, 512, 3), (16, 1024, 2), (32, 256, 1):
+        warps = max(1, elements // (WARP * depth))
+        waves = min(16, max(1, threads // (WARP * warps)))
+        configs.append(Config({"ROWS": rows, "TILE": space.n, "STAGES": stages, "waves": waves}, num_warps=warps))
+    return configs
+
+
+def looped_configs(space: Space) -> list[Config]:
+    if space.n * space.width < LARGEST_TILE:
+        return []
+    return [Config({"ROWS": space.width, "TILE": SMALLEST_TILE // space.width, "STAGES": 1, "waves": 8})]
+
+
+def _tile_count(arguments: Arguments) -> int:
+    return ceil_div(arguments["shape"].row_length(), arguments["TILE"])
+
+
+def _parts(arguments: Arguments) -> int:
+    """As few as need no more turns than would all that fit, so that the last turn is nearly full."""
+    blocks = arguments["shape"].block_count(arguments["ROWS"])
+    that_fit = max(1, arguments["waves"] * processor_count() // _tile_count(arguments))
+    return ceil_div(blocks, ceil_div(blocks, that_fit))
+
+
+def _shares(arguments: Arguments) -> Buffer | None:
+    shape = arguments["parts"], arguments["shape"].row_length()
+    return Buffer(shape, torch.float32) if arguments["shares"] else None
+
+
+@cache
+def _kernels(space: Space, schedule: str) -> list[Any]:
+    if not (offered := one_tile_configs(space) if schedule == "one_tile" else looped_configs(space)):
+        return []
+    names = "sums", schedule, "merge"
+    sums, walk, merge = (generated(space.template, f"rms_norm_backward_{name}", space.dtype) for name in names)
+    return [sums, autotune(offered, key=[])(heuristics({"parts": _parts, "shares": _shares})(walk)), merge]
+
+
+def _launch_one_tile(problem: RowProblem, find_sums: Any, walk: Any, merge: Any, **sums: Buffer) -> None:
+    shape, dweight = problem.rows.shape, problem.outputs[1:]
+    early = bool(dweight) and capability() >= 90
+    chosen = walk[lambda meta: (meta["parts"] * _tile_count(meta),)](
+        **problem.inputs, **problem.targets, **sums, shares=bool(dweight), shape=shape, EARLY=early
+    )
+    if dweight:
+        merge[(ceil_div(problem.rows.n, MERGE_WIDTH),)](
+            chosen["shares"], chosen["parts"], *dweight, shape.n, early, MERGE_DEPTH, MERGE_WIDTH, launch_pdl=early
+        )
+
+
+def _launch_looped(problem: RowProblem, find_sums: Any, walk: Any, merge: Any) -> None:
+    shape, rows = problem.rows.shape, Space.of(problem).width
+    sums, (x, dy, _, weight) = Buffer((shape.row_count(), 2), torch.float32), problem.inputs.values()
+    find_sums[(shape.block_count(rows),)](x, dy, weight, sums, shape, rows, 8192 // rows, num_warps=16)
+    _launch_one_tile(problem, find_sums, walk, merge, sums=sums)
+
+
+def _variant(schedule: str, launch: Any) -> Variant:
+    def kernels(problem: RowProblem) -> list[Any]:
+        return _kernels(Space.of(problem), schedule)
+
+    return Variant(schedule, kernels, launch, supports=lambda problem: bool(kernels(problem)))
+
+
+VARIANTS = [_variant("one_tile", _launch_one_tile), _variant("looped", _launch_looped)]

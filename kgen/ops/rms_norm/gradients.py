@@ -1,0 +1,40 @@
+"""Connects RMSNorm to autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kgen.ops.calling import refuse_second_derivative, with_dense_rows
+from kgen.ops.rms_norm.operators import RMS_NORM, RMS_NORM_BACKWARD
+
+
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        shape: tuple[int, ...],
+        weight: Tensor | None,
+        eps: float,
+        residual: Tensor | None,
+        round_first: bool,
+    ) -> Any:
+        outputs = RMS_NORM(x, shape, weight, eps, residual, round_first)
+        ctx.save_for_backward(x if residual is None else outputs[1], weight)
+        ctx.options = shape, eps, round_first
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("rms_norm")
+        (x, weight), (shape, eps, round_first), wanted = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
+        dx, dweight = dtotal, None
+        if dy is not None and not x.numel():
+            dx, dweight = torch.zeros_like(x), torch.zeros_like(weight) if wanted[2] else None
+        elif dy is not None:
+            dtotal = None if dtotal is None else with_dense_rows(dtotal)
+            found = RMS_NORM_BACKWARD(x, shape, weight, eps, dtotal, round_first, with_dense_rows(dy), wanted[2])
+            dx, dweight = found if wanted[2] else (found, None)
+        return dx if wanted[0] else None, None, dweight, None, dx if wanted[4] else None, None

@@ -1,0 +1,26 @@
+"""What both passes of RMSNorm compute. Its rows are never peeled."""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives.rounding import narrowed
+from kgen.primitives.tiles import offset
+
+
+@triton.jit
+def load_weight(weight, tile):
+    """One row of it, for all of the tile's."""
+    return (
+        1.0 if weight is None else tl.load(weight.ptr + offset(tile.position, weight.reduced_strides), tile.in_row, 0.0)
+    )
+
+
+@triton.jit
+def inverse(squares, rows, eps):
+    """Of the root mean square. A row that is only padding gets 0: with an eps of 0 it would spread NaN."""
+    return tl.where(rows.live, tl.rsqrt(squares / rows.body + eps), 0.0)
+
+
+@triton.jit
+def normalised(x, inverse_rms, DTYPE: tl.constexpr, ROUND_FIRST: tl.constexpr):
+    return narrowed(x * inverse_rms, DTYPE).to(tl.float32) if ROUND_FIRST else x * inverse_rms

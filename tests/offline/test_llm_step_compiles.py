@@ -1,0 +1,52 @@
+"""Every kernel of RMSNorm, float8 scaling and sampling compiles for sm_90."""
+
+import importlib
+import re
+
+import pytest
+import torch
+
+from kgen.autotune import Buffer, Workload
+from kgen.autotune.ahead import Job
+from kgen.autotune.operator_task import OperatorTask
+from kgen.ops.registry import operator_named
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+# With whether a row runs across memory.
+SHAPES = [((8, 1000), False), ((2, 20_000), False), ((40, 152), True), ((24, 2104), True)]
+
+
+def arguments(name, x):
+    shape, seed = x.shape[-1:], Buffer((), torch.int64)
+    weight, other = Buffer(shape, torch.float32), Buffer(x.shape, x.dtype, strides=x.strides)
+    return {
+        "rms_norm": [(x, shape, weight, 1e-5, other, True)],
+        "rms_norm.backward": [(x, shape, weight, 1e-5, other, True, other, True)],
+        "quantize_float8": [(x, torch.float8_e4m3fn, 1, True), (x, torch.float8_e5m2, None, False)],
+        "sample": [(x, Buffer(x.shape[:1], torch.float16), 5, 0.9, seed)],
+    }[name]
+
+
+@pytest.mark.parametrize(
+    "name, dtype",
+    [(name, "bf16") for name in ("rms_norm", "rms_norm.backward", "quantize_float8", "sample")]
+    + [("rms_norm", "fp16"), ("rms_norm.backward", "fp32"), ("quantize_float8", "fp32"), ("sample", "fp16")],
+)
+def test_compiles_with_wide_loads(name, dtype):
+    calls = {}
+    for shape, crosswise in SHAPES:
+        x = Buffer(shape, DTYPES[dtype], strides=(1, shape[0]) if crosswise else None)
+        for args in arguments(name, x):
+            for candidate in OperatorTask(operator_named(name), args, torch.device("cpu")).candidates:
+                calls = {call.kernel.__name__: call for call in candidate.calls} | calls
+    module = importlib.import_module(f"kgen.generated.{name.replace('.', '_')}_{dtype}")
+    unused = {kernel for kernel in vars(module) if kernel.endswith(dtype)} - set(calls)
+    assert all(kernel.startswith("quantize_float8_non_inner_split") for kernel in unused)
+    for kernel, call in calls.items():
+        assert re.search(r"cp\.async\.cg|ld\.global\S*\.v[24]", call.compile().asm["ptx"]), kernel
+
+
+def test_one_binary_samples_with_any_numbers():
+    settings = [{}, {"top_k": 1}, {"top_k": 16, "top_p": 0.5}, {"top_k": 2**40, "temperature": 2}]
+    tasks = [Job(operator_named("sample"), Workload((3, 100), torch.float16, options=one)).task() for one in settings]
+    assert len({(task.bucket, task.candidates[0].calls[0].compile()) for task in tasks}) == 1
