@@ -60,7 +60,7 @@ def make_steps(candidate: Candidate, known: Sequence[Any]) -> tuple[list[Buffer]
 
 
 def allocator_for(buffer: Buffer, device: torch.device) -> Callable[[], torch.Tensor]:
-    allocate = compat.allocator(buffer.shape, strides_of(buffer), buffer.dtype, device)
+    allocate = compat.allocator(tuple(buffer.shape), tuple(strides_of(buffer)), buffer.dtype, device)
     return (lambda: allocate().zero_()) if buffer.zeroed else allocate
 
 

@@ -15,7 +15,7 @@ from kgen.ops.sample.operators import NUCLEUS
 
 
 def _by_sorting(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """With a top-k, only those are sorted. Ties with the last that is kept are dropped."""
+    """With a top-k, only those are sorted. Ties with the last that is kept are dropped. `multinomial` would be slower."""
     if not temperature:
         return logits.argmax(-1)
     scaled = logits.float() / temperature
@@ -23,7 +23,7 @@ def _by_sorting(logits: Tensor, temperature: float, top_k: int, top_p: float) ->
     weights = falling.softmax(-1)
     if top_p < 1:
         weights = weights.masked_fill(weights.cumsum(-1) - weights > top_p, 0)
-    return order.gather(-1, weights.multinomial(1)).squeeze(-1)
+    return order.gather(-1, (weights / torch.empty_like(weights).exponential_()).argmax(-1, keepdim=True)).squeeze(-1)
 
 
 def _torch(*args: Any) -> Run | None:

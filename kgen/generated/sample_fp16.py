@@ -29,11 +29,11 @@ def _option(value, stride, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _peaks(row, LANES: tl.constexpr, STAGES: tl.constexpr):
+def _peaks(row, LANES: tl.constexpr, UNROLL: tl.constexpr):
     """Each lane's largest logit, and the first token that has it."""
     lane = tl.arange(0, LANES)
     peaks, starts = tl.full([LANES], -INF, tl.float32), tl.zeros([LANES], tl.int32)
-    for start in tl.range(0, row[2], LANES, num_stages=STAGES):
+    for start in tl.range(0, row[2], LANES, loop_unroll_factor=UNROLL):
         logits = _load(row, start + lane)
         peaks, starts = tl.where(logits > peaks, logits, peaks), tl.where(logits > peaks, start, starts)
     return peaks, starts + lane
@@ -59,9 +59,9 @@ def _weights(logits, least, top, rate):
 
 
 @triton.jit
-def _masses(row, least, top, rate, LANES: tl.constexpr, STAGES: tl.constexpr):
+def _masses(row, least, top, rate, LANES: tl.constexpr, UNROLL: tl.constexpr):
     masses = tl.zeros([LANES], tl.float32)
-    for start in tl.range(0, row[2], LANES, num_stages=STAGES):
+    for start in tl.range(0, row[2], LANES, loop_unroll_factor=UNROLL):
         masses += _weights(_load(row, start + tl.arange(0, LANES)), least, top, rate)
     return masses
 
@@ -69,13 +69,13 @@ def _masses(row, least, top, rate, LANES: tl.constexpr, STAGES: tl.constexpr):
 @triton.jit(do_not_specialize=["top_k", "temperature_stride", "top_k_stride", "top_p_stride"])
 def sample_by_rejection_fp16(
     logits, row_stride, stride, n, temperature, temperature_stride, top_k, top_k_stride, top_p, top_p_stride, seed, out,
-    LANES: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    LANES: tl.constexpr, DEPTH: tl.constexpr, UNROLL: tl.constexpr,
 ):
     """Sizes and strides are tagged. An option with a stride of None is a number."""
     row = logits + tl.program_id(0).to(tl.int64) * (row_stride >> 1), stride >> 1, n >> 1
     heat, p = _option(temperature, temperature_stride, tl.float32), _option(top_p, top_p_stride, tl.float32)
     k = _option(top_k, top_k_stride, tl.int64)
-    peaks, firsts = _peaks(row, LANES, STAGES)
+    peaks, firsts = _peaks(row, LANES, UNROLL)
     top = tl.max(peaks)
     token = tl.min(tl.where(peaks == top, firsts, n >> 1))
     if seed is not None:  # noqa: SIM102 (decided when compiling)
@@ -85,7 +85,7 @@ def sample_by_rejection_fp16(
                 # The kth largest peak is no larger than the kth largest logit, and for a small k mostly equal.
                 low = ranks.kth_largest(_sides_of_peaks, peaks, k.to(tl.int32), tl.min(peaks), top, LANES)
                 least = tl.maximum(least, ranks.kth_largest(_sides_of_row, row, k.to(tl.int32), low, top, LANES))
-            masses = _masses(row, least, top, rate, LANES, STAGES)
+            masses = _masses(row, least, top, rate, LANES, UNROLL)
             allowed = tl.where(p < 1, tl.maximum(p, 0.0) * tl.sum(masses), INF)
             bits, turn, rejected = tl.load(seed), tl.full([], 0, tl.int32), tl.full([], True, tl.int1)
             while rejected:
@@ -97,7 +97,7 @@ def sample_by_rejection_fp16(
                 rejected = tl.sum(tl.where(peaks > drawn, masses, 0.0)) > allowed
                 if rejected:
                     least = ranks.next_above(drawn)
-                    masses = _masses(row, least, top, rate, LANES, STAGES)
+                    masses = _masses(row, least, top, rate, LANES, UNROLL)
                     rejected = tl.sum(masses) > allowed
                 turn += 2
     tl.store(out + tl.program_id(0), token)

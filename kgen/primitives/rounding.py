@@ -22,7 +22,7 @@ def float8_max(dtype):
 @triton.jit
 def saturated(x, DTYPE: tl.constexpr):
     """To e4m3fn or e5m2, clamped to its finite range. NaN stays NaN."""
-    if INTERPRETING:
+    if INTERPRETING or x.numel == 1:  # the instruction takes a pair
         codes = _float8_codes(x, DTYPE)
     else:  # `x.to` would round twice on sm_89, through float16
         codes = tl.inline_asm_elementwise(_conversion(DTYPE), "=h,f,f", [x], tl.uint8, is_pure=True, pack=2)

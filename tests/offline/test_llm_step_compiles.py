@@ -46,6 +46,10 @@ def test_compiles_with_wide_loads(name, dtype):
         assert re.search(r"cp\.async\.cg|ld\.global\S*\.v[24]", call.compile().asm["ptx"]), kernel
 
 
+def test_float8_of_one_element_compiles():
+    assert Job(operator_named("quantize_float8"), Workload((1,), torch.float16)).task().candidates[0].calls[0].compile()
+
+
 def test_one_binary_samples_with_any_numbers():
     settings = [{}, {"top_k": 1}, {"top_k": 16, "top_p": 0.5}, {"top_k": 2**40, "temperature": 2}]
     tasks = [Job(operator_named("sample"), Workload((3, 100), torch.float16, options=one)).task() for one in settings]

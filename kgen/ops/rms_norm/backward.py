@@ -24,12 +24,10 @@ def one_tile_configs(space: Space) -> list[Config]:
     rows = min(space.run, max(space.width, SMALLEST_TILE // space.n))
     if (elements := rows * space.n) > LARGEST_TILE:
         return []
-    configs = []
-    for depth, threads, stages in (16, 512, 3), (16, 1024, 2), (32, 256, 1):
-        warps = max(1, elements // (WARP * depth))
-        waves = min(16, max(1, threads // (WARP * warps)))
-        configs.append(Config({"ROWS": rows, "TILE": space.n, "STAGES": stages, "waves": waves}, num_warps=warps))
-    return configs
+    # Depth and STAGES. More than two programs of 4096 elements on a processor only add to the shares.
+    shapes = [(32, 1), (16, 1)] if elements == LARGEST_TILE else [(32, 3), (16, 4), (8, 1)]
+    values = {"ROWS": rows, "TILE": space.n, "waves": min(16, max(1, 8192 // elements))}
+    return [Config(values | {"STAGES": stages}, max(1, elements // (WARP * depth))) for depth, stages in shapes]
 
 
 def looped_configs(space: Space) -> list[Config]:

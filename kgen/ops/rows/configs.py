@@ -75,7 +75,9 @@ def online(space: Space) -> list[Config]:
     depth, rows = space.depth, space.width
     if space.rows // rows < 32 and space.n * rows > 1 << 20:
         return []  # a few programs would crawl through it, and even timing that is slow
-    if space.crosswise:
+    if space.crosswise and space.n * rows >= 8 * LARGEST_TILE:  # few programs, so each needs much under way
+        shapes = [(2 * depth, 16), (depth, 32)]
+    elif space.crosswise:
         shapes = [(depth, 16), (depth, 8), (depth // 2, 4)]
     else:
         shapes = [(depth, 16), (depth, 32), (depth, 8)] if space.vectorised else [(depth // 2, 16), (depth // 2, 8)]

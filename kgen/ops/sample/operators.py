@@ -73,8 +73,8 @@ def _check_per_row(name: str, option: Buffer, rows: int) -> None:
 
 
 def configs(lanes: int) -> list[Config]:
-    shapes = [(max(1, lanes // (32 * depth)), stages) for depth, stages in [(8, 3), (16, 3)]]
-    return [Config({"STAGES": stages}, num_warps=warps) for warps, stages in dict.fromkeys(shapes)]
+    shapes = [(max(1, lanes // (32 * depth)), unroll) for depth, unroll in [(8, 4), (8, 1), (16, 2)]]
+    return [Config({"UNROLL": unroll}, num_warps=warps) for warps, unroll in dict.fromkeys(shapes)]
 
 
 @cache
