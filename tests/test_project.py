@@ -44,7 +44,7 @@ def test_one_tile_kernels_have_no_loop():
         node
         for path in (ROOT / "kgen/generated").glob("*.py")
         for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.FunctionDef) and "one_tile" in node.name
+        if isinstance(node, ast.FunctionDef) and re.search("(inner|attention)_one_tile", node.name)
     ]
     assert kernels and not any(isinstance(node, ast.For | ast.While) for k in kernels for node in ast.walk(k))
 

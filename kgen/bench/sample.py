@@ -15,7 +15,7 @@ from kgen.ops.sample.operators import NUCLEUS
 
 
 def _by_sorting(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """With a top-k, only those are sorted. Ties with the last that is kept are dropped. `multinomial` would be slower."""
+    """With a top-k, only those are sorted. It drops ties with the last kept. `multinomial` would be slower."""
     if not temperature:
         return logits.argmax(-1)
     scaled = logits.float() / temperature
