@@ -4,6 +4,7 @@ Each operation opens its own connection, so none is shared between threads or ca
 SQLite's default: WAL is unsafe on NFS, where cluster home folders live, and writes are rare.
 """
 
+import os
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -111,6 +112,23 @@ class Store:
         """Raises unless records can be saved. It creates the file."""
         with self._connect(create=True) as db, _write_lock(db):
             db.execute("DELETE FROM records WHERE 0")
+
+    def check_sound(self) -> None:
+        """Raises unless the file exists, is this kgen's, is whole and is not locked. It changes nothing."""
+        uri = self.path.absolute().as_uri()
+        with self._naming_the_file():
+            # Read-write, SQLite would replay a journal. Read-only, it skips CHECKs and litters beside a WAL file.
+            journal = any(os.path.exists(f"{self.path.resolve()}-{kind}") for kind in ("journal", "wal"))
+            with closing(
+                sqlite3.connect(f"{uri}?mode={'ro' if journal else 'rw'}", self.timeout, uri=True)
+            ) as connection:
+                schema.format_version(Database(connection, execute_plugins=False))
+                [(verdict,)] = connection.execute("PRAGMA integrity_check(1)")
+            if verdict != "ok":
+                raise CacheError(f"it is corrupt ({' '.join(verdict.split())})")
+            if os.access(self.path, os.W_OK) and self.path.stat().st_size:
+                with closing(sqlite3.connect(f"{uri}?mode=rw", self.timeout, uri=True)) as connection:
+                    connection.execute("BEGIN IMMEDIATE")  # a stuck writer does not stop readers
 
     def save(self, record: Record, trials: Sequence[Trial], *, overwrite: bool = False) -> Record:
         """Returns the record that now stands.

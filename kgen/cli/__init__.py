@@ -7,6 +7,7 @@ import click
 from kgen.cache.records import CacheError
 from kgen.cli.bench import bench
 from kgen.cli.cache import cache
+from kgen.cli.doctor import doctor
 from kgen.cli.explain import explain
 from kgen.cli.generate import generate
 from kgen.cli.tune import tune
@@ -36,7 +37,7 @@ def _without_usage(error: click.UsageError) -> click.UsageError:
     return error if is_help else click.UsageError(" ".join(error.format_message().split()))
 
 
-@click.group(cls=OneLineErrors, commands=[tune, warmup, explain, bench, cache, generate])
+@click.group(cls=OneLineErrors, commands=[tune, warmup, explain, bench, cache, generate, doctor])
 @click.version_option(package_name="triton-kgen")
 def main() -> None:
     """Tune Triton kernels for this GPU, and see what won."""
