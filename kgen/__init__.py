@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kgen.integrations.switch import disable, enable, report
     from kgen.modes import NotTunedError, configure
     from kgen.ops.attention.functions import attention
     from kgen.ops.pair_attention.block import GateAttention, gate_attention
@@ -20,12 +21,15 @@ __all__ = [
     "NotTunedError",
     "attention",
     "configure",
+    "disable",
+    "enable",
     "explain",
     "gate_attention",
     "log_softmax",
     "logsumexp",
     "pair_attention",
     "quantize_float8",
+    "report",
     "rms_norm",
     "sample",
     "softmax",
@@ -37,12 +41,15 @@ _MODULES = {
     "NotTunedError": "kgen.modes",
     "attention": "kgen.ops.attention.functions",
     "configure": "kgen.modes",
+    "disable": "kgen.integrations.switch",
+    "enable": "kgen.integrations.switch",
     "explain": "kgen.ops.registry",
     "gate_attention": "kgen.ops.pair_attention.block",
     "log_softmax": "kgen.ops.softmax.functions",
     "logsumexp": "kgen.ops.softmax.functions",
     "pair_attention": "kgen.ops.pair_attention.functions",
     "quantize_float8": "kgen.ops.quantize_float8.functions",
+    "report": "kgen.integrations.switch",
     "rms_norm": "kgen.ops.rms_norm.functions",
     "sample": "kgen.ops.sample.functions",
     "softmax": "kgen.ops.softmax.functions",

@@ -15,6 +15,9 @@ epoch = 0
 _configured: str | None = None
 _warming: ContextVar[bool] = ContextVar("warming", default=False)
 
+side: ContextVar[str | None] = ContextVar("side", default=None)
+"""Where this thread's torch calls go, "torch" or "kgen", whatever `kgen.enable` would choose."""
+
 
 class NotTunedError(RuntimeError):
     """In strict mode, a call would have had to tune or compile."""
@@ -52,6 +55,16 @@ def warming() -> Iterator[None]:
         yield
     finally:
         _warming.reset(token)
+
+
+@contextmanager
+def taking(name: str) -> Iterator[None]:
+    """Sets `side`."""
+    token = side.set(name)
+    try:
+        yield
+    finally:
+        side.reset(token)
 
 
 def _checked(name: str, mode: str) -> str:

@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "generated": {"triton", "primitives"},
     "autotune": {"torch", "triton", "dtypes", "modes", "cache"},
     "ops": {"torch", "triton", "dtypes", "autotune", "primitives", "generated"},
+    "integrations": {"torch", "modes", "cache", "autotune", "ops"},
     "bench": {"torch", "triton", "dtypes", "autotune", "ops"},
     "serving": {"torch", "triton", "dtypes", "modes", "spelling", "cache", "autotune", "ops"},
 }

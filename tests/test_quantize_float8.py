@@ -1,3 +1,4 @@
+import itertools
 import math
 import re
 from unittest import mock
@@ -15,6 +16,7 @@ from kgen.ops.quantize_float8 import QUANTIZE_FLOAT8
 E4M3, E5M2 = FORMATS = torch.float8_e4m3fn, torch.float8_e5m2
 # With their dims. Between them they reach every variant.
 SHAPES = [((7, 197), 1), ((2, 16411), 1), ((150, 24), 0), ((1100, 24), 0), ((3, 5471), None)]
+SHAPES += [((2048, 4096), 1), ((2048, 4096), None), ((40_000, 32), 0), ((8192, 4096), 0)] * ON_GPU
 
 
 def by_torchao(x, dtype=E4M3, dim=None, power_of_2=False):
@@ -57,6 +59,12 @@ def test_the_shapes_reach_every_variant_that_a_dense_tensor_can():
     ]
     reached = {one.variant for workload in workloads for one in Job(QUANTIZE_FLOAT8, workload).task().candidates}
     assert reached == {variant.name for variant in QUANTIZE_FLOAT8.variants} - {"non_inner_split"}
+
+
+def test_every_shape_has_a_candidate_of_one_launch():
+    for rows, columns, dim in itertools.product([1, 2, 33, 40_000, 2**21], [1, 32, 512, 2**20 + 1], [0, 1]):
+        candidates = Job(QUANTIZE_FLOAT8, Workload((rows, columns), torch.bfloat16, dim)).task().candidates
+        assert {len(candidate.calls) for candidate in candidates} == {1}
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
@@ -140,6 +148,7 @@ def test_the_tuner_refuses_one_wrong_bit():
     assert "scale differs" in testbed.fault(lambda: (run(), scale.view(torch.int32)[2].bitwise_xor_(1)))
 
 
+@pytest.mark.skipif(not ON_GPU and torch.__version__ < "2.13", reason="its CPU matmul has no row-wise scales")
 def test_the_example():
     lines = python(ROOT / "examples/float8_matmul.py", env={"TRITON_INTERPRET": None}).stdout.splitlines()
     assert len(lines) == 2 and all(0.02 < float(line.split()[-1]) < 0.05 for line in lines)

@@ -70,6 +70,12 @@ def test_the_distribution_on_a_language_models_logits(row, options):
     check(real_logits()[row], draws=DRAWS if ON_GPU else 16, **options)
 
 
+def test_the_distribution_within_a_lane_and_between_lanes():
+    logits = torch.full([100], -INF, device=DEVICE)
+    logits[[3, 35, 8, 50]] = tensor([0.55, 0.1, 0.25, 0.1]).log()
+    check(logits, draws=max(DRAWS, 200))
+
+
 def test_chi_square_notices_a_wrong_temperature():
     logits = 2 * randn(300)
     tokens = probabilities(logits, 1.03 if ON_GPU else 4).multinomial(DRAWS, replacement=True)
@@ -145,6 +151,11 @@ def test_each_row_has_its_own_options_and_bad_values_are_harmless():
     assert kgen.sample(logits[:2], tensor(1.0), tensor(1, torch.int32)).tolist() == [199, 199]
 
 
+def test_an_infinite_temperature_stays_inside_the_vocabulary():
+    logits = tensor([[INF, 0, 1] + [0] * 97, [3e38] + [-3e38] * 99])
+    assert kgen.sample(logits, tensor([INF])).tolist() == [0, 0]
+
+
 def test_a_seed_gives_the_same_tokens_for_any_strides_and_config_and_leaves_the_logits_alone():
     logits = randn(4, 128256 if ON_GPU else 200, dtype=torch.float16)
     shifted = torch.cat([logits[0, :1], logits.flatten()])[1:].view_as(logits)
@@ -173,7 +184,7 @@ def test_no_rows():
         ({"top_k": -1}, ValueError, "top_k must be positive, or 0 for no limit"),
         ({"top_k": 0.9}, TypeError, "top_k must be an integer, not 0.9"),
         ({"top_k": torch.ones(2)}, TypeError, "top_k must be int32 or int64, not torch.float32"),
-        ({"top_p": torch.ones(3)}, ValueError, "top_p must be a number, or a tensor of shape [] or [2], not [3]"),
+        ({"top_p": torch.ones(3)}, ValueError, "top_p must be a number, or a tensor of shape [], [1] or [2], not [3]"),
         ({"logits": torch.ones(2, 1, 5)}, ValueError, "logits must be [vocabulary] or [rows, vocabulary]"),
         ({"logits": torch.ones(2, 0)}, ValueError, "with a vocabulary from 1 to"),
         ({"generator": 7}, TypeError, "generator must be a torch.Generator, not int"),
@@ -189,6 +200,8 @@ def test_the_tuner_refuses_a_token_that_is_not_kept():
     args = tensor([[0.0, 5.0, 4.0]]), 1.0, 2, 1.0, None
     faults = [references.fault(args, [tensor([token], torch.int64)]) for token in range(4)]
     assert [fault and fault.split()[-1] for fault in faults] == ["kept", None, None, "vocabulary"]
+    logits = randn(40, 100)
+    assert "likeliest" in references.fault((logits, 1.0, 0, 1.0, None), [logits.argmax(-1)])
 
 
 @needs_gpu

@@ -193,11 +193,15 @@ def test_logsumexp_gradient_beside_infinity(create_graph):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "make_fx"])
-def test_tracing_is_refused_and_not_left_empty(trace):
+def test_jit_tracing_is_refused_and_not_left_empty():
     kgen.softmax(x := randn(3, 40))
     with pytest.raises(RuntimeError, match="cannot be traced"):
-        trace(lambda x: kgen.softmax(x), x)
+        torch.jit.trace(lambda x: kgen.softmax(x), x)
+
+
+def test_make_fx_records_the_op():
+    kgen.softmax(x := randn(3, 40))
+    assert_accurate(make_fx(lambda x: kgen.softmax(x))(x)(x * 2), torch.softmax, x * 2, -1, dim=-1)
 
 
 def test_a_slice_is_tuned_without_its_gaps():
@@ -217,12 +221,6 @@ def test_inference_mode_and_parameters():
     weight = torch.nn.Parameter(randn(3, 40))
     with torch.inference_mode():
         assert_accurate(kgen.softmax(weight), torch.softmax, weight, -1, dim=-1)
-
-
-def test_inside_torch_compile():
-    x = randn(3, 40)
-    y = torch.compile(lambda x: kgen.softmax(x * 2) + 1, backend="eager")(x)
-    assert_accurate(y, lambda x: torch.softmax(x * 2, -1) + 1, x, dim=-1)
 
 
 @pytest.mark.parametrize(

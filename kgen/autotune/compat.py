@@ -33,6 +33,7 @@ KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
 deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+below_autograd = torch._C._AutoDispatchBelowAutograd
 
 PROFILER_HOOKS: list[Any] = triton.knobs.runtime.launch_enter_hook.calls
 """While Proton or another profiler has a hook here, launches must go through Triton."""
@@ -60,6 +61,11 @@ def never_compiled(function: F) -> F:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def unregister(library: torch.library.Library) -> None:
+    """At once, and not when it is collected."""
+    library._destroy()
 
 
 def current_gpu() -> int:

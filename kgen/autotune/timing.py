@@ -19,7 +19,7 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda" and not INTERPRETING
         self._shuffler = random.Random(0)
-        self._host_microseconds: dict[Callable[[], object], float] = {}
+        self.host_microseconds: dict[Callable[[], object], list[float]] = {}
         if self.on_gpu:
             size = max(256 << 20, 4 * torch.cuda.get_device_properties(device).L2_cache_size)
             self._flush = torch.empty(size // 4, dtype=torch.int32, device=device)
@@ -39,10 +39,11 @@ class Stopwatch:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         stream = torch.cuda.current_stream()
         # A flush empties L2. It also keeps the GPU busy while the host queues the call, so a slow host gets several.
-        for _ in range(min(1 + int(1.5 * self._host_microseconds.get(run, 0) / FLUSH_MICROSECONDS), MOST_FLUSHES)):
+        host = self.host_microseconds.setdefault(run, [])
+        for _ in range(min(1 + int(1.5 * sum(host[-1:]) / FLUSH_MICROSECONDS), MOST_FLUSHES)):
             self._flush.zero_()
         start.record(stream)
-        self._host_microseconds[run] = self._time_on_host(run)()
+        host.append(self._time_on_host(run)())
         end.record(stream)
 
         def read() -> float:

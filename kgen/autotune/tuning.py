@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import torch
 
+from kgen import modes
 from kgen.autotune.candidates import Candidate, candidate_with
 from kgen.autotune.contest import NoWinner, Steward, hold_contest, load_error
 from kgen.autotune.hints import hints_for
@@ -21,7 +22,8 @@ def make_record(
     hints = [(record, candidate.name) for record, candidate in hints_for(task, stored) if record.key.sizes == key.sizes]
     proven = [name for record, name in hints if (record.key.gpu, record.key.candidates) == (key.gpu, key.candidates)]
     trials: list[Trial] = []
-    with torch.no_grad(), torch.autocast(task.device.type, enabled=False):
+    # A reference must not be sent back to kgen.
+    with torch.no_grad(), torch.autocast(task.device.type, enabled=False), modes.taking("torch"):
         if in_a_hurry and proven and task.as_json():
             with suppress(NoWinner):
                 trials = hold_contest(arena, proven[:1], steward, 1)

@@ -85,6 +85,17 @@ def summarise(cases: Sequence[Case]) -> list[Summary]:
 
 
 @dataclass(frozen=True)
+class ModelCase:
+    name: str
+    milliseconds: dict[str, float]
+    """Of a step, host time included, for `torch` and then for each way of turning kgen on."""
+    taken: list[str]
+    """The operators that `enable()` sent to kgen."""
+    left: list[str]
+    """Those that it left with torch."""
+
+
+@dataclass(frozen=True)
 class Report:
     gpu: str
     versions: dict[str, str]
@@ -92,6 +103,9 @@ class Report:
     summaries: list[Summary]
     host_microseconds: dict[str, dict[str, float]]
     """By operator and implementation, for a warm call on a tiny input."""
+    models: list[ModelCase] = field(default_factory=list)
+    losses: dict[str, list[float]] = field(default_factory=dict)
+    """Of the same training steps, on torch and forced to kgen."""
 
     def cases_of(self, summary: Summary) -> list[Case]:
         return [case for case in self.cases if (case.operator, case.topic) == (summary.operator, summary.topic)]

@@ -3,6 +3,7 @@
 import importlib.metadata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,7 +32,7 @@ def lineup_of(operator: Operator) -> Lineup:
     return LINEUPS.get(operator.name) or usual_lineup(operator)
 
 
-def run_benchmark(jobs: Sequence[Job], track: Track) -> Report:
+def run_benchmark(jobs: Sequence[Job], track: Track, *, with_models: bool = False) -> Report:
     operators = dict.fromkeys(job.operator for job in jobs)
     host_jobs = [Job(one, work) for one in operators if not INTERPRETING and (work := lineup_of(one).host_workload)]
     untuned = [job for job in (*jobs, *host_jobs) if not job.is_tuned()]
@@ -43,12 +44,20 @@ def run_benchmark(jobs: Sequence[Job], track: Track) -> Report:
         "triton",
         *(peer.package for operator in operators for peer in lineup_of(operator).peers.values()),
     ]
-    return Report(
+    report = Report(
         gpu=identify(default_device()).name,
         versions=_versions(packages),
         cases=cases,
         summaries=summarise(cases),
         host_microseconds={job.operator.name: host_times(job, lineup_of(job.operator)) for job in host_jobs},
+    )
+    if not with_models:
+        return report
+    from kgen.bench import models
+
+    with_steps = [models.measure(*case) for case in track(models.CASES.items(), len(models.CASES), "Running models")]
+    return replace(
+        report, versions=_versions([*packages, "transformers"]), models=with_steps, losses=models.loss_curves()
     )
 
 

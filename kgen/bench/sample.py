@@ -14,7 +14,7 @@ from kgen.ops.sample import references
 from kgen.ops.sample.operators import NUCLEUS
 
 
-def _by_sorting(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+def by_sorting(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
     """With a top-k, only those are sorted. It drops ties with the last kept. `multinomial` would be slower."""
     if not temperature:
         return logits.argmax(-1)
@@ -27,7 +27,7 @@ def _by_sorting(logits: Tensor, temperature: float, top_k: int, top_p: float) ->
 
 
 def _torch(*args: Any) -> Run | None:
-    return None if any(map(torch.is_tensor, args[1:4])) else partial(_by_sorting, *args[:4])
+    return None if any(map(torch.is_tensor, args[1:4])) else partial(by_sorting, *args[:4])
 
 
 def _judge(*args: Any) -> Judge:

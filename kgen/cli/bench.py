@@ -18,6 +18,7 @@ from kgen.cli.output import microseconds, print_json, print_table, track
 if TYPE_CHECKING:
     from kgen.autotune import Operator, Workload
 
+MODELS = "models"
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -40,7 +41,8 @@ def bench(
 ) -> None:
     """Time kgen, each installed peer and the hardware's limit.
 
-    Every result is checked first. What is not tuned yet is tuned. With no OP, all are measured.
+    Every result is checked first. What is not tuned yet is tuned. The OP `models` times whole models with and
+    without kgen.enable(). With no OP, all are measured.
 
     \b
       kgen bench softmax --plot softmax.png
@@ -50,21 +52,32 @@ def bench(
     if plot:
         _check_plot(plot)
     interpreting = prepare(imports)
-    jobs = make_jobs(operators, shapes, dim, dtypes, options, interpreting, _cases)
+    names = [name for name in operators if name != MODELS]
+    with_models = _wants_models(operators, bool(shapes or dtypes or options or dim is not None), interpreting)
+    jobs = make_jobs(names, shapes, dim, dtypes, options, interpreting, _cases) if names or not operators else []
     from kgen.bench.run import run_benchmark
 
     with redirect_stdout(sys.stderr):  # peers print
-        report = run_benchmark(jobs, track)
+        report = run_benchmark(jobs, track, with_models=with_models)
     if as_json:
         print_json(asdict(report))
     else:
         print_report(report)
     if interpreting:
         click.echo(INTERPRETER_NOTICE, err=as_json)
-    if plot:
+    if plot and report.cases:
         from kgen.bench.plot import draw
 
         draw(report, plot)
+
+
+def _wants_models(operators: Sequence[str], is_narrowed: bool, interpreting: bool) -> bool:
+    has_transformers = importlib.util.find_spec("transformers") is not None
+    if MODELS in operators and not has_transformers:
+        raise click.UsageError("`models` needs transformers: pip install transformers")
+    if MODELS in operators and is_narrowed:
+        raise click.UsageError("`models` have their own shapes and dtypes")
+    return MODELS in operators or (has_transformers and not (operators or is_narrowed or interpreting))
 
 
 def _check_plot(path: Path) -> None:
@@ -89,10 +102,34 @@ def print_report(report: Report) -> None:
         _print_cases(report, summary)
         _print_summary(summary)
         _print_peaks(report, summary)
+    if report.models:
+        _print_models(report)
     if report.host_microseconds:
         click.echo("\nHost µs per call")
     for operator, host in report.host_microseconds.items():
         click.echo(f"{operator}: " + ", ".join(f"{name} {time:.1f}" for name, time in host.items()))
+
+
+def _print_models(report: Report) -> None:
+    click.echo("\nModels: ms a step on torch, and each setup's speed beside that")
+    setups = list(dict.fromkeys(setup for case in report.models for setup in case.milliseconds))
+    rows = [
+        (
+            case.name,
+            f"{(plain := case.milliseconds['torch']):.2f}",
+            *(f"{plain / time:.2f}x" if (time := case.milliseconds.get(setup)) else "" for setup in setups[1:]),
+            ", ".join(case.taken),
+            ", ".join(case.left),
+        )
+        for case in report.models
+    ]
+    print_table(["case", *setups, "enable() took", "and left"], rows, setups)
+    theirs, ours = report.losses.values()
+    gap = max(abs(own / other - 1) for own, other in zip(ours, theirs, strict=True))
+    click.echo(
+        f"In {len(ours)} training steps the loss went from {theirs[0]:.3f} to {theirs[-1]:.3f} on torch, "
+        f"and from {ours[0]:.3f} to {ours[-1]:.3f} on kgen; they were never more than {gap:.2%} apart"
+    )
 
 
 def _print_cases(report: Report, summary: Summary) -> None:

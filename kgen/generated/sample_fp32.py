@@ -16,6 +16,9 @@ from kgen.primitives import race, ranks
 from kgen.primitives.online import FLOAT32_MAX, LOG2_E
 from kgen.primitives.ranks import INF
 
+LEAST_RATE = tl.constexpr(2.0**-126)
+"""At 0, a logit infinitely far from the top would weigh NaN."""
+
 
 @triton.jit
 def _load(row, token):
@@ -66,7 +69,9 @@ def _masses(row, least, top, rate, LANES: tl.constexpr, UNROLL: tl.constexpr):
     return masses
 
 
-@triton.jit(do_not_specialize=["top_k", "temperature_stride", "top_k_stride", "top_p_stride"])
+@triton.jit(do_not_specialize=[
+    "temperature", "temperature_stride", "top_k", "top_k_stride", "top_p", "top_p_stride",
+])
 def sample_by_rejection_fp32(
     logits, row_stride, stride, n, temperature, temperature_stride, top_k, top_k_stride, top_p, top_p_stride, seed, out,
     LANES: tl.constexpr, DEPTH: tl.constexpr, UNROLL: tl.constexpr,
@@ -80,7 +85,7 @@ def sample_by_rejection_fp32(
     token = tl.min(tl.where(peaks == top, firsts, n >> 1))
     if seed is not None:  # noqa: SIM102 (decided when compiling)
         if (heat > 0) & (top > -INF):
-            least, rate = tl.full([], -FLOAT32_MAX, tl.float32), LOG2_E / heat
+            least, rate = tl.full([], -FLOAT32_MAX, tl.float32), tl.maximum(LOG2_E / heat, LEAST_RATE)
             if (k > 0) & (k < n >> 1):
                 # The kth largest peak is no larger than the kth largest logit, and for a small k mostly equal.
                 low = ranks.kth_largest(_sides_of_peaks, peaks, k.to(tl.int32), tl.min(peaks), top, LANES)

@@ -14,6 +14,7 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 # Up to this, a number and its square both fit in float32.
 LARGEST = 1e18
+NUMBERS = (Real, torch.SymFloat, torch.SymInt)
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ def flag(name: str, value: Any) -> bool:
 def number(name: str, value: Any) -> float:
     if isinstance(value, Tensor) and not value.ndim and not value.requires_grad:
         value = value.item()
-    if type(value) is not float and not isinstance(value, Real):
+    if type(value) is not float and not isinstance(value, NUMBERS):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not abs(float(value)) <= LARGEST:
         raise ValueError(f"{name} must be finite ({LARGEST} at most), not {value}")

@@ -1,30 +1,32 @@
 """What the public functions and their backward passes have in common."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kgen.autotune import Operator, compat
-from kgen.autotune.device import goes_to_torch
-from kgen.autotune.operator import refuse_tracing, task_for
+
+def in_graph(function: str, *args: Any, **kwargs: Any) -> Any:
+    """For Dynamo, which puts a public function's call in its graph as it is. What traces that finds kgen's ops."""
+    from kgen.ops._dynamo import call  # importing Dynamo takes a second
+
+    return call(function, *args, **kwargs)
 
 
-def run(operator: Operator, args: Sequence[Any], with_autograd: Any = None, *differentiable: Tensor | None) -> Any:
-    """On kgen's kernels, through the autograd function if need be. The first argument is a tensor."""
-    refuse_tracing(operator)
-    if not args[0].is_cuda and goes_to_torch(args[0].device):
-        task_for(operator, args)  # for the same errors as on a GPU
-        return operator.reference(*args)
-    if with_autograd is not None and (wants_gradients(*differentiable) or compat.in_forward_mode_ad()):
-        return with_autograd.apply(*args)
-    return operator(*args)
+def new_seed(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    """On the device, so that each replay of a CUDA graph draws anew."""
+    if generator is None:
+        return torch.randint(2**63 - 1, (), device=device)
+    return torch.randint(2**63 - 1, (), device=device, generator=generator)
 
 
-def wants_gradients(*tensors: Tensor | None) -> bool:
-    for tensor in tensors:
-        if tensor is not None and tensor.requires_grad:
+def undrawn_seed(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    return torch.empty((), dtype=torch.int64, device=device)
+
+
+def wants_gradients(*values: Any) -> bool:
+    for value in values:
+        if isinstance(value, Tensor) and value.requires_grad:
             return torch.is_grad_enabled()
     return False
 

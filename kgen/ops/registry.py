@@ -1,4 +1,4 @@
-"""Finds operators: each module of kgen.ops, and each that users name or register, lists its own in `OPERATORS`.
+"""Finds operators: each package in kgen.ops, and each module that users name or register, lists its own in `OPERATORS`.
 
 Where an operator's arguments are not those of its public function, `PUBLIC_ARGUMENTS` has the function between them.
 """
@@ -69,7 +69,7 @@ def _imported(name: str) -> ModuleType:
 
 
 def _built_in() -> list[ModuleType]:
-    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg]
     return [importlib.import_module(f"kgen.ops.{name}") for name in names]
 
 

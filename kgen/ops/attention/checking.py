@@ -37,7 +37,7 @@ def make_typical(
 
 
 def forward_reference(query: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    out, lse = references.forward(query, *args)
+    out, lse, *_ = references.forward(query, *args)
     return out, held_to_its_precision(lse, query)
 
 

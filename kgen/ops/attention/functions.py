@@ -1,6 +1,7 @@
 """The public function."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -8,15 +9,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kgen.autotune import compat
-from kgen.autotune.device import goes_to_torch
-from kgen.autotune.operator import refuse_tracing, task_for
 from kgen.ops.arguments import autocast_dtype, dense, flag, lowered
-from kgen.ops.attention import references
-from kgen.ops.attention.gradients import Attention
-from kgen.ops.attention.operators import ATTENTION
+from kgen.ops.attention.gradients import ATTENTION
 from kgen.ops.attention.options import gather_options, uses_tf32
 from kgen.ops.attention.shapes import Shape, arrange
-from kgen.ops.calling import wants_gradients
+from kgen.ops.calling import in_graph, new_seed, undrawn_seed
 
 _NAMES = "query", "key", "value", "attn_mask", "kv_lengths"
 
@@ -46,38 +43,24 @@ def attention(
         kv_lengths: How many keys of each batch entry are valid, as an integer tensor on the same device.
         return_lse: Also return each query's log-sum-exp, in float32.
     """
-    given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap
+    given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     if is_dynamo_compiling():
-        return torch.compiler.disable(_attention)(*given, kv_lengths, return_lse)
-    return _attention(*given, kv_lengths, return_lse)
-
-
-def explained_arguments(*args: Any, **kwargs: Any) -> list[Any]:
-    """The operator's arguments for a call of `attention`. It draws no seed."""
-    call = inspect.signature(attention).bind(*args, **kwargs)
-    call.apply_defaults()
-    return _prepare(*list(call.arguments.values())[:-1])[0]
-
-
-def _attention(*given: Any) -> Any:
-    return_lse = flag("return_lse", given[-1])
-    args, leading = _prepare(*given[:-1])
-    query, key, value, mask, _, seed, _ = args
-    refuse_tracing(ATTENTION)
-    if seed is not None:
-        seed.random_()
-    if not query.is_cuda and goes_to_torch(query.device):
-        task_for(ATTENTION, args)  # for the same errors as on a GPU
-        with torch.autocast("cpu", enabled=False):
-            outputs = references.forward(*args)
-    elif wants_gradients(query, key, value, mask) or compat.in_forward_mode_ad():
-        outputs = Attention.apply(*args)
-    else:
-        outputs = ATTENTION(*args)
-    out, lse = outputs[:2]
+        options = {"causal_align": causal_align, "window": window, "softcap": softcap, "kv_lengths": kv_lengths}
+        return in_graph("attention", *given, **options, return_lse=return_lse)
+    flag("return_lse", return_lse)
+    args, leading = _prepare(*given, causal_align, window, softcap, kv_lengths, new_seed)
+    out, lse = ATTENTION(*args)[:2]
     if leading is not None:
         out, lse = out.view(*leading, *out.shape[-2:]), lse.view(*leading, lse.shape[-1])
     return (out, lse) if return_lse else out
+
+
+def explained_arguments(*args: Any, **kwargs: Any) -> list[Any]:
+    """The operator's arguments for a call of `attention`."""
+    call = inspect.signature(attention).bind(*args, **kwargs)
+    call.apply_defaults()
+    given: Any = *list(call.arguments.values())[:-1], undrawn_seed
+    return _prepare(*given)[0]
 
 
 def _prepare(
@@ -93,6 +76,7 @@ def _prepare(
     window: Any,
     softcap: Any,
     lengths: Any,
+    make_seed: Callable[[torch.device], Tensor],
 ) -> tuple[list[Any], Shape | None]:
     bias = None
     if type(mask).__name__ == "CausalBias":  # of torch.nn.attention.bias: it stands for a mask, and holds none
@@ -104,7 +88,10 @@ def _prepare(
         if tensor is not None or place < 3:
             tensors[place] = dense(_NAMES[place], tensor, query)
             shapes[place] = tensor.shape
-    reshapings, leading = arrange(*shapes, flag("enable_gqa", enable_gqa))
+    # Symbolic sizes cannot be a cache's key.
+    reshapings, leading = (arrange.__wrapped__ if compat.dispatch_modes() else arrange)(
+        *shapes, flag("enable_gqa", enable_gqa)
+    )
     if bias is not None and (made_for := (bias.seq_len_q, bias.seq_len_kv)) != (query.shape[-2], key.shape[-2]):
         raise ValueError(
             f"attn_mask is for lengths {made_for}, but query is {list(query.shape)} and key {list(key.shape)}"
@@ -114,5 +101,5 @@ def _prepare(
     if reshapings:
         tensors = [how.apply(tensor) if how else tensor for how, tensor in zip(reshapings, tensors, strict=True)]
     options = gather_options(dropout_p, is_causal, scale, causal_align, window, softcap, uses_tf32(tensors[0]))
-    seed = torch.empty((), dtype=torch.int64, device=query.device) if options.dropout_p else None
+    seed = make_seed(query.device) if options.dropout_p else None
     return [*tensors, seed, options], leading

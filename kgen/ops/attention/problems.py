@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from triton.language import constexpr
@@ -54,6 +55,18 @@ class AttentionProblem(Problem):
         return found | {"sizes": self.shape, "rules": self.rules}
 
 
+def forward_outputs(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, *rest: Any) -> list[Any]:
+    """The result, the log-sum-exp and, under an additive mask, what rounding took from that."""
+    out, lse = laid_out_as(query, (*query.shape[:-1], value.shape[-1])), Buffer(query.shape[:-1], torch.float32)
+    return [out, lse, replace(lse) if mask is not None and mask.dtype.is_floating_point else None]
+
+
+def backward_outputs(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, *rest: Any) -> list[Any]:
+    """The gradients of query, key, value and, if the last argument wants it, of the mask with all its keys."""
+    dmask = Buffer((*mask.shape[:-1], key.shape[-2]), mask.dtype) if rest[-1] and mask is not None else None
+    return [*(laid_out_as(buffer, buffer.shape) for buffer in (query, key, value)), dmask]
+
+
 def forward(
     query: Buffer,
     key: Buffer,
@@ -63,10 +76,8 @@ def forward(
     seed: Buffer | None,
     options: Options,
 ) -> AttentionProblem:
-    """Its outputs are the result, the log-sum-exp and, under an additive mask, what rounding took from that."""
     _check(query, key, value, mask, lengths)
-    out, lse = laid_out_as(query, (*query.shape[:-1], value.shape[-1])), Buffer(query.shape[:-1], torch.float32)
-    rest = replace(lse) if mask is not None and mask.dtype.is_floating_point else None
+    out, lse, rest = forward_outputs(query, key, value, mask)
     tensors = {"q": query, "k": key, "v": value, "out": out}
     return _problem(tensors, {"lse": lse, "lse_rest": rest}, [out, lse, rest], mask, lengths, seed, options)
 
@@ -86,10 +97,8 @@ def backward(
     lse_rest: Buffer | None,
     wants_dmask: bool,
 ) -> AttentionProblem:
-    """Its outputs are the gradients of query, key, value and, if wanted, of the mask with all its keys."""
     _check(query, key, value, mask, lengths)
-    dq, dk, dv = (laid_out_as(buffer, buffer.shape) for buffer in (query, key, value))
-    dmask = Buffer((*mask.shape[:-1], key.shape[-2]), mask.dtype) if wants_dmask and mask is not None else None
+    dq, dk, dv, dmask = backward_outputs(query, key, value, mask, wants_dmask)
     tensors = {"q": query, "k": key, "v": value, "out": out, "dout": dout, "dq": dq, "dk": dk, "dv": dv}
     others = {"dlse": dlse, "lse": lse, "lse_rest": lse_rest, "dmask": dmask}
     problem = _problem(tensors, others, [dq, dk, dv, dmask], mask, lengths, seed, options)

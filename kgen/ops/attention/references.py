@@ -91,14 +91,16 @@ def factor(tensor: Tensor, dtype: torch.dtype, tf32: bool) -> Tensor:
     return tensor.to(torch.promote_types(dtype, torch.float32))
 
 
-def weigh(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The weights, what to divide them by, and the log-sum-exp. A row of -inf gets weights of 0."""
+def weigh(scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The weights, their divisor, the log-sum-exp, and what rounding took from that. A row of -inf weighs 0."""
     lowest = torch.finfo(scores.dtype).min
     top = torch.nn.functional.pad(scores.detach(), (0, 1), value=lowest).amax(-1, keepdim=True)
     weights = (scores - top).exp()
     total = weights.sum(-1, keepdim=True)
     divisor = total.masked_fill(total == 0, 1)
-    return weights, divisor, (top + divisor.log()).masked_fill(total == 0, -math.inf).squeeze(-1)
+    lse = top + divisor.log()
+    rest = (top - lse + divisor.log()).detach()
+    return weights, divisor, lse.masked_fill(total == 0, -math.inf).squeeze(-1), rest.squeeze(-1)
 
 
 def forward(
@@ -110,10 +112,11 @@ def forward(
     seed: Tensor | None,
     options: Options,
     region: Region = WHOLE,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     tile = _Tile(query, key, value, mask, lengths, seed, options, region._replace(keys=ALL))
-    weights, divisor, lse = weigh(tile.scores)
-    return (tile.product(tile.dropped(weights), tile.v) / divisor).to(query.dtype), lse
+    weights, divisor, lse, rest = weigh(tile.scores)
+    out = (tile.product(tile.dropped(weights), tile.v) / divisor).to(query.dtype)
+    return (out, lse, rest) if mask is not None and mask.is_floating_point() else (out, lse)
 
 
 def backward(

@@ -61,7 +61,7 @@ def arrange(
         batch = tuple(torch.broadcast_shapes(q[:-3], k[:-3], v[:-3]))
     except RuntimeError:
         raise ValueError(f"the leading dimensions do not broadcast: {given}") from None
-    heads, kv_heads = _head_counts(q[-3], k[-3], v[-3], enable_gqa, given)
+    heads, kv_heads = _head_counts(int(q[-3]), int(k[-3]), int(v[-3]), enable_gqa, given)
     leading = (*batch, heads) if rank > 3 else ((heads,) if has_heads else batch)[: rank - 2]
 
     targets = [

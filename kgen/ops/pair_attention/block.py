@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear
 
 from kgen.ops.arguments import autocast_dtype, check_shape, dense, flag
+from kgen.ops.calling import in_graph
 from kgen.ops.pair_attention.functions import pair_attention
 from kgen.ops.pair_attention.problems import LARGEST_HEAD
 
@@ -50,7 +52,11 @@ def gate_attention(
         attn_mask: [B, N, 1, 1, K], additive or boolean.
         use_flash_attn: No effect. Scores never reach memory.
     """
-    given = dict(locals())
+    inputs = query, key, query_weight, key_weight, value_weight, qkv_weight, gate_linear_weight, gate_linear_bias
+    tensors = *inputs, out_linear_weight, out_linear_bias, nonbatched_bias, attn_mask
+    if is_dynamo_compiling():
+        return in_graph("gate_attention", *tensors, has_gating, merge_qkv)
+    given = dict(zip(["query", *_SEPARATE, *_MERGED, *_GATE, *_OUT, *_TABLES], tensors, strict=True))
     return _block(given, flag("has_gating", has_gating), flag("merge_qkv", merge_qkv))
 
 

@@ -2,19 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from kgen.autotune import compat
-from kgen.autotune.device import goes_to_torch
-from kgen.autotune.operator import refuse_tracing, task_for
 from kgen.ops.arguments import autocast_dtype, dense, lowered, number
 from kgen.ops.attention.options import Options, uses_tf32
-from kgen.ops.calling import wants_gradients
-from kgen.ops.pair_attention import references
-from kgen.ops.pair_attention.gradients import PairAttention
-from kgen.ops.pair_attention.operators import PAIR_ATTENTION
+from kgen.ops.calling import in_graph, wants_gradients
+from kgen.ops.pair_attention.gradients import PAIR_ATTENTION
 
 
 def pair_attention(
@@ -36,17 +30,10 @@ def pair_attention(
         scale: D ** -0.5 by default.
     """
     if is_dynamo_compiling():
-        return torch.compiler.disable(pair_attention)(query, key, value, bias, mask, gate, scale)
+        return in_graph("pair_attention", query, key, value, bias, mask, gate, scale)
     args = operator_arguments(query, key, value, bias, mask, gate, scale)
-    refuse_tracing(PAIR_ATTENTION)
     if wants_gradients(mask):
         raise NotImplementedError("pair_attention has no gradient for mask: detach it, or make it part of bias")
-    if not query.is_cuda and goes_to_torch(query.device):
-        task_for(PAIR_ATTENTION, args)  # for the same errors as on a GPU
-        with torch.autocast("cpu", enabled=False):
-            return references.forward(*args)[0]
-    if wants_gradients(*args[:-1]) or compat.in_forward_mode_ad():
-        return PairAttention.apply(*args)
     return PAIR_ATTENTION(*args)[0]
 
 

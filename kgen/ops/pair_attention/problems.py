@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from triton.language import constexpr
@@ -36,6 +37,19 @@ class PairProblem(AttentionProblem):
         return self.rules._replace(**operands, columns=columns)
 
 
+def forward_outputs(query: Buffer, *rest: Any) -> list[Any]:
+    """The result, the log-sum-exp, and what rounding took from that."""
+    return [_like(query), Buffer(query.shape[:-1], torch.float32), Buffer(query.shape[:-1], torch.float32)]
+
+
+def backward_outputs(
+    query: Buffer, key: Buffer, value: Buffer, bias: Any, mask: Any, gate: Any, *rest: Any
+) -> list[Any]:
+    """The gradients of query, key, value and gate, and of the bias if the last argument wants it."""
+    dbias = Buffer(bias.shape, bias.dtype) if rest[-1] and bias is not None else None
+    return [_like(query), _like(key), _like(value), gate and _like(gate), dbias]
+
+
 def forward(
     query: Buffer,
     key: Buffer,
@@ -45,9 +59,8 @@ def forward(
     gate: Buffer | None,
     options: Options,
 ) -> PairProblem:
-    """Its outputs are the result, the log-sum-exp, and what rounding took from that."""
     _check(query, key, value, bias, mask, gate)
-    out, lse, rest = _like(query), Buffer(query.shape[:-1], torch.float32), Buffer(query.shape[:-1], torch.float32)
+    out, lse, rest = forward_outputs(query)
     buffers = {"q": query, "k": key, "v": value, "gate": gate, "out": out}
     return _problem(buffers, {"lse": lse, "lse_rest": rest}, [out, lse, rest], bias, mask, options)
 
@@ -66,14 +79,18 @@ def backward(
     lse_rest: Buffer,
     wants_dbias: bool,
 ) -> PairProblem:
-    """Its outputs are the gradients of query, key and value, of the gate if there is one, and of the bias if wanted."""
     _check(query, key, value, bias, mask, gate)
-    gradients = {"dq": _like(query), "dk": _like(key), "dv": _like(value), "dgate": gate and _like(gate)}
-    dbias = Buffer(bias.shape, bias.dtype) if wants_dbias and bias is not None else None
+    dq, dk, dv, dgate, dbias = outputs = backward_outputs(query, key, value, bias, mask, gate, wants_dbias)
     buffers = {"q": query, "k": key, "v": value, "gate": gate, "out": out, "dout": dout}
-    buffers |= {"do": dout if gate is None else Buffer(query.shape, query.dtype), **gradients}
+    buffers |= {
+        "do": dout if gate is None else Buffer(query.shape, query.dtype),
+        "dq": dq,
+        "dk": dk,
+        "dv": dv,
+        "dgate": dgate,
+    }
     others = {"lse": lse, "lse_rest": lse_rest, "dbias": dbias}
-    problem = _problem(buffers, others, [*gradients.values(), dbias], bias, mask, options)
+    problem = _problem(buffers, others, outputs, bias, mask, options)
     return replace(problem, layout=problem.layout + " dbias" * (dbias is not None))
 
 

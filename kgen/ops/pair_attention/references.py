@@ -34,10 +34,10 @@ def forward(
     mask: Tensor | None,
     gate: Tensor | None,
     options: Options,
-) -> tuple[Tensor, Tensor]:
-    weights, divisor, lse = weigh(_scores(query, key, bias, mask, options))
+) -> tuple[Tensor, Tensor, Tensor]:
+    weights, divisor, lse, rest = weigh(_scores(query, key, bias, mask, options))
     out = _product(weights, value, options) / divisor
-    return (out if gate is None else out * gate.to(out.dtype).sigmoid()).to(query.dtype), lse
+    return (out if gate is None else out * gate.to(out.dtype).sigmoid()).to(query.dtype), lse, rest
 
 
 def backward(

@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from kgen.autotune.operator import task_for
-from kgen.ops.arguments import dense, flag, wrap_dim
-from kgen.ops.calling import run
-from kgen.ops.quantize_float8.operators import QUANTIZE_FLOAT8
+from kgen.ops.arguments import check_float, dense, flag, wrap_dim
+from kgen.ops.calling import in_graph
+from kgen.ops.library import TorchOp
+from kgen.ops.quantize_float8 import operators
+
+QUANTIZE_FLOAT8 = TorchOp(
+    operators.QUANTIZE_FLOAT8, "Tensor input, ScalarType dtype, int? dim, bool power_of_2", operators.outputs
+)
 
 
 def quantize_float8(
@@ -22,18 +26,18 @@ def quantize_float8(
         power_of_2: Round the scale down to a power of two.
     """
     if is_dynamo_compiling():
-        return torch.compiler.disable(quantize_float8)(input, dtype, dim, power_of_2)
+        return in_graph("quantize_float8", input, dtype, dim, power_of_2)
     args = operator_arguments(input, dtype, dim, power_of_2)
     if not input.numel():  # there is nothing for a kernel to read, yet there may be scales
-        task_for(QUANTIZE_FLOAT8, args)
-        return QUANTIZE_FLOAT8.reference(*args)
-    return run(QUANTIZE_FLOAT8, args)
+        return operators.QUANTIZE_FLOAT8.reference(*args)
+    return QUANTIZE_FLOAT8(*args)
 
 
 def operator_arguments(
     input: Any, dtype: Any = torch.float8_e4m3fn, dim: Any = None, power_of_2: Any = False
 ) -> tuple[Any, ...]:
     input = dense("input", input)
-    if not isinstance(dtype, torch.dtype):
+    check_float("quantize_float8", input.dtype)
+    if dtype not in operators.FORMATS.values():
         raise TypeError(f"dtype must be torch.float8_e4m3fn or torch.float8_e5m2, not {dtype!r}")
     return input, dtype, None if dim is None else wrap_dim(dim, input.ndim), flag("power_of_2", power_of_2)

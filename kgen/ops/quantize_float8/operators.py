@@ -1,11 +1,10 @@
 """Describes a call as a row reduction, and declares the operator with its workloads."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kgen.autotune import Buffer, Operator, Variant, Workload
+from kgen.autotune import Buffer, Operator, Workload
 from kgen.autotune.buffer import dense_like
 from kgen.ops.arguments import check_float, choice, flag, wrap_dim
 from kgen.ops.quantize_float8 import references
@@ -28,13 +27,15 @@ WORKLOADS = [
 ]
 
 
+def outputs(x: Buffer, dtype: torch.dtype, dim: int | None, *rest: Any) -> list[Buffer]:
+    kept = () if dim is None else tuple(1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape))
+    return [dense_like(x, dtype), Buffer(kept, torch.float32)]
+
+
 def describe(x: Buffer, dtype: torch.dtype, dim: int | None, power_of_2: bool) -> RowProblem:
     check_float("quantize_float8", x.dtype)
-    if dtype not in FORMATS.values():
-        raise TypeError(f"dtype must be torch.float8_e4m3fn or torch.float8_e5m2, not {dtype!r}")
     dims = range(x.ndim) if dim is None else [wrap_dim(dim, x.ndim)]
-    kept = () if dim is None else tuple(1 if axis in dims else size for axis, size in enumerate(x.shape))
-    out, scales = dense_like(x, dtype), Buffer(kept, torch.float32)
+    out, scales = outputs(x, dtype, dim)
     rows = arrange(x.shape, dims, {"x": x, "scales": scales, "out": out}, per_row=["scales"])
     words = layout_words(rows, {"out": out}, x.dtype) + ["tensorwise"] * (dim is None) + ["power_of_2"] * power_of_2
     return RowProblem(
@@ -46,14 +47,8 @@ def describe(x: Buffer, dtype: torch.dtype, dim: int | None, power_of_2: bool) -
         rows=rows,
         inputs={"x": rows.operands["x"]},
         targets={"out": rows.operands["out"], "scales": rows.operands["scales"], "POWER_OF_2": power_of_2},
+        may_split=dim is None,
     )
-
-
-def _within_its_launches(variant: Variant) -> Variant:
-    """Only a tensorwise call may take two."""
-    if "split" not in variant.name:
-        return variant
-    return replace(variant, supports=lambda problem: not problem.outputs[1].ndim and variant.supports(problem))
 
 
 def _arguments(
@@ -71,7 +66,7 @@ def _arguments(
 QUANTIZE_FLOAT8 = Operator(
     "quantize_float8",
     describe=describe,
-    variants=[_within_its_launches(variant) for variant in variants("one_tile", "split", "online")],
+    variants=variants("one_tile", "split", "online"),
     reference=references.quantize,
     workloads=WORKLOADS,
     arguments=_arguments,

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from operator import index
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kgen.ops.arguments import dense, flag, number
-from kgen.ops.calling import run
-from kgen.ops.rms_norm.gradients import RmsNorm
-from kgen.ops.rms_norm.operators import DEFAULT_EPS, RMS_NORM
+from kgen.ops.calling import in_graph
+from kgen.ops.rms_norm.gradients import RMS_NORM
+from kgen.ops.rms_norm.operators import DEFAULT_EPS
 
 
 def rms_norm(
@@ -30,11 +29,9 @@ def rms_norm(
         round_before_weight: Round to the input's dtype before multiplying by the weight, as Llama does.
     """
     if is_dynamo_compiling():
-        return torch.compiler.disable(rms_norm)(
-            input, normalized_shape, weight, eps, residual=residual, round_before_weight=round_before_weight
-        )
-    args = operator_arguments(input, normalized_shape, weight, eps, residual, round_before_weight)
-    return run(RMS_NORM, args, RmsNorm, input, weight, residual)
+        options = {"residual": residual, "round_before_weight": round_before_weight}
+        return in_graph("rms_norm", input, normalized_shape, weight, eps, **options)
+    return RMS_NORM(*operator_arguments(input, normalized_shape, weight, eps, residual, round_before_weight))
 
 
 def operator_arguments(
@@ -46,7 +43,7 @@ def operator_arguments(
     round_before_weight: Any = False,
 ) -> tuple[Any, ...]:
     try:
-        shape = (normalized_shape,) if type(normalized_shape) is int else tuple(map(index, normalized_shape))
+        shape = tuple(map(index, [normalized_shape] if hasattr(normalized_shape, "__index__") else normalized_shape))
     except TypeError:
         raise TypeError(f"normalized_shape must be an integer or several, not {normalized_shape!r}") from None
     if (eps := DEFAULT_EPS if eps is None else number("eps", eps)) < 0:

@@ -11,16 +11,23 @@ from kgen.ops.rows.layout import arrange
 from kgen.ops.rows.problem import RowProblem, layout_words, sizes_of
 
 
+def forward_outputs(x: Buffer, shape: Any, weight: Any, eps: Any, residual: Buffer | None, *rest: Any) -> list[Any]:
+    """The result and, with a residual, the sum."""
+    return [Buffer(x.shape, x.dtype), residual and Buffer(x.shape, residual.dtype)]
+
+
+def backward_outputs(x: Buffer, shape: tuple[int, ...], weight: Buffer | None, *rest: Any) -> list[Any]:
+    """The gradient of x, which is what was normalised, and the weight's if the last argument wants it."""
+    return [Buffer(x.shape, x.dtype), Buffer(shape, weight.dtype) if rest[-1] and weight is not None else None]
+
+
 def forward(
     x: Buffer, shape: tuple[int, ...], weight: Buffer | None, eps: float, residual: Buffer | None, round_first: bool
 ) -> RowProblem:
-    """Its outputs are the result and, with a residual, the sum."""
     _check(x, shape, weight, residual)
-    total = residual and Buffer(x.shape, residual.dtype)
+    out, total = forward_outputs(x, shape, weight, eps, residual)
     inputs = {"x": x, "residual": residual, "weight": weight}
-    return _problem(
-        "rms_norm", x.dtype, shape, inputs, {"total": total, "out": Buffer(x.shape, x.dtype)}, eps, round_first
-    )
+    return _problem("rms_norm", x.dtype, shape, inputs, {"out": out, "total": total}, eps, round_first)
 
 
 def backward(
@@ -33,12 +40,10 @@ def backward(
     dy: Buffer,
     wants_dweight: bool,
 ) -> RowProblem:
-    """`x` is what was normalised. The outputs are its gradient and, if wanted, the weight's."""
     _check(x, shape, weight, dtotal)
+    dx, dweight = backward_outputs(x, shape, weight, wants_dweight)
     inputs = {"x": x, "dy": dy, "dtotal": dtotal, "weight": weight}
-    dweight = Buffer(shape, weight.dtype) if wants_dweight and weight is not None else None
-    targets = {"dx": Buffer(x.shape, x.dtype)}
-    return _problem("rms_norm_backward", dy.dtype, shape, inputs, targets, eps, round_first, dweight)
+    return _problem("rms_norm_backward", dy.dtype, shape, inputs, {"dx": dx}, eps, round_first, dweight)
 
 
 def _check(x: Buffer, shape: tuple[int, ...], weight: Buffer | None, residual: Buffer | None) -> None:
@@ -73,7 +78,7 @@ def _problem(
     return RowProblem(
         dtype=dtype,
         sizes=sizes_of(rows),
-        outputs=[buffer for buffer in (*reversed([*targets.values()]), dweight) if buffer is not None],
+        outputs=[buffer for buffer in (*targets.values(), dweight) if buffer is not None],
         layout=", ".join(layout_words(rows, buffers, dtype) + options),
         template=template,
         rows=rows,

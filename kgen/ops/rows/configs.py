@@ -11,6 +11,7 @@ import torch
 from triton import Config
 
 from kgen.ops.rows.problem import RowProblem
+from kgen.primitives.tiles import VECTOR
 
 WARP = 32
 MOST_WARPS = 32
@@ -36,12 +37,14 @@ class Space(NamedTuple):
     """How many rows a tile can span."""
     reads_two: bool
     per_row: bool
+    may_split: bool
 
     @classmethod
     def of(cls, problem: RowProblem) -> "Space":
         rows, (n, count, run) = problem.rows, map(problem.bucket, ("n", "rows", "run"))
         layout = rows.inner, rows.crosswise, rows.vectorised
-        return cls(problem.template, problem.dtype, *layout, n, count, run, problem.reads_two, problem.per_row)
+        traits = problem.reads_two, problem.per_row, problem.may_split
+        return cls(problem.template, problem.dtype, *layout, n, count, run, *traits)
 
     @property
     def depth(self) -> int:
@@ -74,7 +77,9 @@ def one_tile(space: Space) -> list[Config]:
 def online(space: Space) -> list[Config]:
     depth, rows = space.depth, space.width
     if space.rows // rows < 32 and space.n * rows > 1 << 20:
-        return []  # a few programs would crawl through it, and even timing that is slow
+        if space.may_split:
+            return []  # a few programs would crawl through it, and even timing that is slow
+        rows = min(rows, VECTOR)
     if space.crosswise and space.n * rows >= 8 * LARGEST_TILE:  # few programs, so each needs much under way
         shapes = [(2 * depth, 16), (depth, 32)]
     elif space.crosswise:
@@ -91,8 +96,8 @@ def split(space: Space) -> list[Config]:
     shapes = [(width, depth, 4, 1024), (width, depth, 8, 1024), (width, depth, 4, 512)]
     if width == CROSSWISE_ROWS:
         shapes = [(min(2 * width, space.run), 2 * depth, 8, 512), (width, 2 * depth, 8, 512), (width, depth, 4, 1024)]
-    if space.per_row and space.n * space.rows <= 1 << 16:
-        return []  # not worth a second launch
+    if not space.may_split or (space.per_row and space.n * space.rows <= 1 << 16):  # not worth a second launch
+        return []
     configs = []
     for rows, depth, warps, programs in shapes:
         tile = (depth if space.vectorised else depth // 2) * WARP * warps // rows

@@ -24,6 +24,8 @@ class RowProblem(Problem):
     """A tile's values take twice the registers."""
     per_row: bool = False
     """As in the template."""
+    may_split: bool = True
+    """False if the call must be one launch."""
 
 
 def layout_words(rows: Layout, buffers: Mapping[str, Buffer], dtype: Any) -> list[str]:

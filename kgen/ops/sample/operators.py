@@ -60,14 +60,14 @@ def describe(logits: Buffer, temperature: Any, top_k: Any, top_p: Any, seed: Buf
         dtype=logits.dtype,
         sizes={"n": max(n, FEWEST_LANES * LEAST_DEPTH), "rows": min(rows, MOST_TUNED_ROWS)},
         outputs=[out],
-        layout=", ".join(words + ["greedy"] * (seed is None)),
+        layout=", ".join(words + ["shifted"] * bool(logits.misalignment) + ["greedy"] * (seed is None)),
         arguments=arguments,
     )
 
 
 def _check_per_row(name: str, option: Buffer, rows: int) -> None:
-    if option.shape not in ((), (rows,)):
-        raise ValueError(f"{name} must be a number, or a tensor of shape [] or [{rows}], not {list(option.shape)}")
+    if option.shape not in ((), (1,), (rows,)):
+        raise ValueError(f"{name} must be a number, or a tensor of shape [], [1] or [{rows}], not {list(option.shape)}")
     if option.dtype not in (INTEGERS if name == "top_k" else (*FLOATS, torch.float64)):
         raise TypeError(f"{name} must be {'int32 or int64' if name == 'top_k' else 'floating'}, not {option.dtype}")
 

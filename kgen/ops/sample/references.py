@@ -56,8 +56,13 @@ def fault(args: Sequence[Any], outputs: Sequence[Tensor]) -> str | None:
     if not 0 <= tokens.min() <= tokens.max() < logits.shape[-1]:
         return "it gives tokens outside the vocabulary"
     for corner in corners_of(logits.shape, [logits.ndim - 1]):
-        rows, heat, k, p = (corner.cut(one) if isinstance(one, Tensor) and one.ndim else one for one in args[:4])
+        rows, heat, k, p = (corner.cut(one) if isinstance(one, Tensor) and one.numel() > 1 else one for one in args[:4])
         wider = torch.as_tensor(p, dtype=torch.float64) + P_ROUNDING
         if not weights(rows, heat, k, wider).gather(-1, corner.cut(tokens)[..., None]).all():
             return "it draws tokens that are not kept"
+        # Every token could be the likeliest by chance, but not by one of less than 1e-9.
+        kept = weights(rows, heat, k, p)
+        is_likeliest = kept.gather(-1, corner.cut(tokens)[..., None]) == 1
+        if is_likeliest.all() and ((kept == 1).sum(-1) / kept.sum(-1)).log10().sum() < -9:
+            return "it always draws the likeliest token"
     return None

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kgen.autotune.operator import shortcut
-from kgen.ops.arguments import HALVES, wrap_dim
-from kgen.ops.calling import run
+from kgen.ops.arguments import HALVES, flag, wrap_dim
+from kgen.ops.calling import in_graph
 from kgen.ops.softmax import gradients
 from kgen.ops.softmax.operators import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
 from kgen.ops.softmax.problems import check_mask, logsumexp_dtype, needs_cast, plain_scale, wrap_dims
@@ -31,39 +31,37 @@ def softmax(
     `mask` broadcasts to the input's shape. A floating mask is added, and a boolean one keeps where it is True.
     """
     if is_dynamo_compiling():
-        return torch.compiler.disable(softmax)(input, dim, dtype, scale=scale, mask=mask)
+        return in_graph("softmax", input, dim, dtype, scale=scale, mask=mask)
     if dtype is None and scale is None and mask is None and (output := _plain_softmax(input, dim)) is not None:
         return output
     input, dtype = _prepared("softmax", input, dtype)
     if mask is not None:
         check_mask(mask, input.shape)
         mask = mask.resolve_neg()
-    return run(
-        SOFTMAX, (input, wrap_dim(dim, input.ndim), dtype, plain_scale(scale), mask), gradients.Softmax, input, mask
-    )
+    return gradients.SOFTMAX(input, wrap_dim(dim, input.ndim), dtype, plain_scale(scale), mask)
 
 
 def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
     """`torch.log_softmax`."""
     if is_dynamo_compiling():
-        return torch.compiler.disable(log_softmax)(input, dim, dtype)
+        return in_graph("log_softmax", input, dim, dtype)
     if dtype is None and (output := _plain_log_softmax(input, dim)) is not None:
         return output
     input, dtype = _prepared("log_softmax", input, dtype)
-    return run(LOG_SOFTMAX, (input, wrap_dim(dim, input.ndim), dtype), gradients.LogSoftmax, input)
+    return gradients.LOG_SOFTMAX(input, wrap_dim(dim, input.ndim), dtype)
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """`torch.logsumexp`, over one dimension or several."""
     if is_dynamo_compiling():
-        return torch.compiler.disable(logsumexp)(input, dim, keepdim)
+        return in_graph("logsumexp", input, dim, keepdim)
     is_float = type(input) is Tensor and input.is_floating_point()
     if is_float and keepdim is False and (output := _plain_logsumexp(input, dim)) is not None:
         return output
     input, dtype = _prepared("logsumexp", input, None)
     if (dtype := dtype or logsumexp_dtype(input.dtype)) != input.dtype:
         input = input.to(dtype)
-    return run(LOGSUMEXP, (input, tuple(wrap_dims(dim, input.ndim)), keepdim), gradients.LogSumExp, input)
+    return gradients.LOGSUMEXP(input, tuple(wrap_dims(dim, input.ndim)), flag("keepdim", keepdim))
 
 
 def _prepared(name: str, input: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype | None]:

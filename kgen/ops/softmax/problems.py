@@ -1,14 +1,13 @@
 """Checks each operator's arguments, and describes its problem."""
 
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import torch
 
 from kgen.autotune import Buffer
 from kgen.dtypes import DTYPES
-from kgen.ops.arguments import HALVES, wrap_dim
+from kgen.ops.arguments import HALVES, NUMBERS, wrap_dim
 from kgen.ops.rows.layout import arrange
 from kgen.ops.rows.problem import RowProblem, layout_words, sizes_of
 
@@ -53,13 +52,17 @@ def logsumexp(input: Buffer, dim: int | Sequence[int], keepdim: bool = False) ->
     if not isinstance(keepdim, bool):
         raise TypeError(f"keepdim must be True or False, not {keepdim!r}")
     dims = wrap_dims(dim, input.ndim)
-    shape = tuple(1 if axis in dims else size for axis, size in enumerate(input.shape) if keepdim or axis not in dims)
+    shape = reduced_shape(input.shape, dims, keepdim)
     return _problem("logsumexp", source.dtype, dims, {"x": source, "out": Buffer(shape, source.dtype)}, per_row=["out"])
 
 
 def logsumexp_backward(x: Buffer, dy: Buffer, dim: int | Sequence[int]) -> RowProblem:
     buffers = {"x": x, "dy": dy, "out": Buffer(x.shape, x.dtype)}
     return _problem("logsumexp_backward", x.dtype, wrap_dims(dim, x.ndim), buffers, per_row=["dy"])
+
+
+def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> tuple[int, ...]:
+    return tuple(1 if axis in dims else size for axis, size in enumerate(shape) if keepdim or axis not in dims)
 
 
 def needs_cast(source: torch.dtype, dtype: torch.dtype | None) -> bool:
@@ -91,7 +94,7 @@ def check_mask(mask: Any, shape: Sequence[int]) -> None:
 
 
 def plain_scale(scale: Any) -> float | None:
-    if scale is not None and not isinstance(scale, Real):
+    if scale is not None and not isinstance(scale, NUMBERS):
         raise TypeError(f"scale must be a number, not {type(scale).__name__}")
     return None if scale is None else float(scale)
 

@@ -1,0 +1,181 @@
+"""Times whole steps of Hugging Face models, built from their configs with random weights, with and without kgen."""
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+import kgen
+from kgen.autotune.compat import INTERPRETING
+from kgen.autotune.device import default_device
+from kgen.bench.results import ModelCase
+from kgen.bench.sample import by_sorting
+
+Step = Callable[[], object]
+Case = tuple[Any, Callable[[bool], Step]]
+"""The model if there is one, and a function that makes a step. That is told whether kgen is on."""
+
+# Llama 3.2 1B.
+LLAMA: dict[str, Any] = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+VIT: dict[str, Any] = {"num_labels": 1000}  # ViT-B/16 is the default
+TOKENS, IMAGES, TRAINING_STEPS, ROUNDS, SECONDS_A_TURN = 2048, 128, 50, 15, 0.04
+if INTERPRETING:
+    _TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    LLAMA |= _TINY | {"vocab_size": 64, "num_key_value_heads": 1}
+    VIT |= _TINY | {"image_size": 32, "num_labels": 4}
+    TOKENS, IMAGES, TRAINING_STEPS, ROUNDS, SECONDS_A_TURN = 4, 1, 2, 1, 0
+
+
+def _built(kind: Any, config: Any) -> Any:
+    torch.manual_seed(0)
+    with default_device():
+        return kind.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+
+
+def _llama() -> Any:
+    return _built(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**LLAMA))
+
+
+def _tokens(sequences: int, length: int = TOKENS) -> Tensor:
+    """By Zipf's law, and each said twice, so that there is something to learn."""
+    shares = torch.rand(sequences, length // 2, device=default_device())
+    return (LLAMA["vocab_size"] ** shares - 1).long().repeat_interleave(2, 1)
+
+
+def _prefill() -> Case:
+    model, tokens = _llama().eval(), _tokens(4)
+    return model, lambda is_on: torch.no_grad()(partial(model, tokens, use_cache=False, logits_to_keep=1))
+
+
+def _decoding() -> Case:
+    """One token for each of 8 sequences, replayed from a CUDA graph, at the end of a static cache."""
+    model, prompt = _llama().eval(), _tokens(8, TOKENS - 2)
+    cache, token = transformers.StaticCache(model.config, max_cache_len=TOKENS), prompt[:, -1:].clone()
+    with torch.no_grad():
+        model(prompt, past_key_values=cache, logits_to_keep=1)
+    lengths: Any = [cache.get_seq_length(layer) for layer in range(len(cache.layers))]
+
+    @torch.no_grad()
+    def decode(is_on: bool) -> None:
+        logits = model(token, past_key_values=cache).logits[:, -1]
+        token[:, 0] = (kgen.sample if is_on else by_sorting)(logits, 0.8, 0, 0.9)
+        torch._foreach_sub_(lengths, 1)  # so that the cache never fills
+
+    def make_step(is_on: bool) -> Step:
+        decode(is_on)
+        if INTERPRETING:
+            return partial(decode, is_on)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            decode(is_on)
+        return graph.replay
+
+    return model, make_step
+
+
+def _trainer(model: Any) -> Callable[..., Tensor]:
+    optimiser = torch.optim.AdamW(model.train().parameters(), 1e-4, fused=True)
+
+    def train(**batch: Any) -> Tensor:
+        (loss := model(**batch).loss).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss.detach()
+
+    return train
+
+
+def _training() -> Case:
+    train, tokens = _trainer(model := _llama()), _tokens(2)
+    return model, lambda is_on: partial(train, input_ids=tokens, labels=tokens, use_cache=False)
+
+
+def _vit(training: bool) -> Case:
+    model = _built(transformers.AutoModelForImageClassification, config := transformers.ViTConfig(**VIT)).eval()
+    side: Any = config.image_size
+    images = torch.randn(IMAGES, 3, side, side, dtype=torch.bfloat16, device=default_device())
+    labels = torch.randint(VIT["num_labels"], [IMAGES], device=images.device)
+    step = partial(_trainer(model), labels=labels) if training else torch.no_grad()(model)
+    return model, lambda is_on: partial(step, pixel_values=images)
+
+
+def _segmentation(*shape: int) -> Case:
+    """The loss and its gradient, for logits of [images, classes, height, width]."""
+    shape = (1, shape[1], 2, 2) if INTERPRETING else shape
+    logits = torch.randn(shape, dtype=torch.bfloat16, device=default_device(), requires_grad=True)
+    labels = torch.randint(shape[1], (shape[0], *shape[2:]), device=logits.device)
+    return None, lambda is_on: lambda: torch.autograd.grad(cross_entropy(logits, labels), logits)
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    "Llama 1B prefill": _prefill,
+    "Llama 1B decoding": _decoding,
+    "Llama 1B training": _training,
+    "ViT-B inference": partial(_vit, training=False),
+    "ViT-B training": partial(_vit, training=True),
+    "segmentation loss, 21 classes": partial(_segmentation, 16, 21, 512, 512),
+    "segmentation loss, 150 classes": partial(_segmentation, 32, 150, 128, 128),
+}
+
+
+@contextmanager
+def _by_name(model: Any) -> Iterator[None]:
+    with kgen.enable():
+        model.set_attn_implementation("kgen")
+        yield
+        model.set_attn_implementation("sdpa")
+
+
+def measure(name: str, build: Callable[[], Case]) -> ModelCase:
+    """The setups take turns in a changing order. Each turn starts with a step that is not timed."""
+    model, make_step = build()
+    setups: dict[str, Callable[[], AbstractContextManager[None]]] = {"torch": nullcontext, "enable()": kgen.enable}
+    setups["forced"] = partial(kgen.enable, force=True)
+    if model is not None:
+        setups['"kgen" attention'] = partial(_by_name, model)
+    steps, routes = {}, {}
+    for setup, context in setups.items():
+        with context():
+            steps[setup] = make_step(setup != "torch")
+            steps[setup]()
+            routes[setup] = kgen.report()
+    repeats = 1 + int(SECONDS_A_TURN / _seconds(steps["torch"], 1))
+    timings: dict[str, list[float]] = {setup: [] for setup in setups}
+    for turn in range(ROUNDS):
+        for setup in random.Random(turn).sample(list(setups), len(setups)):
+            with setups[setup]():
+                timings[setup].append(_seconds(steps[setup], repeats) * 1e3)
+    taken, left = (
+        sorted({route.operator for route in routes["enable()"] if route.side == side}) for side in ("kgen", "torch")
+    )
+    return ModelCase(name, {setup: median(samples) for setup, samples in timings.items()}, taken, left)
+
+
+def _seconds(step: Step, repeats: int) -> float:
+    device = torch.get_device_module(default_device())
+    step()
+    device.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    device.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def loss_curves() -> dict[str, list[float]]:
+    def curve() -> list[float]:
+        train = _trainer(_llama())
+        batches = [_tokens(2) for _ in range(TRAINING_STEPS)]
+        return torch.stack([train(input_ids=batch, labels=batch, use_cache=False) for batch in batches]).tolist()
+
+    plain = curve()
+    with kgen.enable(force=True):
+        return {"torch": plain, "kgen": curve()}

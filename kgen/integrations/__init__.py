@@ -1,0 +1,1 @@
+"""Sends the calls of existing PyTorch programs to kgen."""

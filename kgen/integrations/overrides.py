@@ -1,0 +1,90 @@
+"""The torch operators that kgen can stand in for, and how their arguments become kgen's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+
+from kgen.autotune import Operator
+from kgen.ops import attention, rms_norm
+from kgen.ops.attention.functions import attention as attend
+from kgen.ops.rms_norm.functions import rms_norm as normalise
+from kgen.ops.softmax import operators as softmax
+
+aten = torch.ops.aten
+
+
+class Override(NamedTuple):
+    function: str
+    """As `enable(only=...)` has it."""
+    aten_op: Any
+    operator: Operator
+    convert: Callable[..., tuple[Any, ...]]
+    """From torch's arguments to those of `run`. It raises TypeError or ValueError for a call that must stay."""
+    composite: Callable[..., Tensor] | None = None
+    """For an op that torch has no derivative for, since it is made of others: kgen's function, with its autograd."""
+    operator_arguments: Callable[..., Sequence[Any]] = lambda *args: args
+
+    @property
+    def run(self) -> Callable[..., Tensor]:
+        return self.composite or self.operator
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> tuple[Any, ...]:
+    return x, dim, torch.float32 if half_to_float else None
+
+
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> tuple[Any, ...]:
+    if not x.is_floating_point():
+        raise TypeError(f"the input is {x.dtype}")
+    return x, tuple(dim), keepdim
+
+
+def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> tuple[Any, ...]:
+    return x, tuple(shape), weight, eps
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[Any, ...]:
+    # That is how a program asks for a second derivative.
+    if not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()):
+        raise ValueError("the program has chosen SDPA's math backend")
+    return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+
+
+OVERRIDES = [
+    Override("softmax", aten._softmax.default, softmax.SOFTMAX, lambda *args: (*_log_softmax(*args), None, None)),
+    Override(
+        "softmax",
+        aten._softmax_backward_data.default,
+        softmax.SOFTMAX_BACKWARD,
+        lambda dy, y, dim, dtype: (y, dy, dim, dtype, None),
+    ),
+    Override("log_softmax", aten._log_softmax.default, softmax.LOG_SOFTMAX, _log_softmax),
+    Override(
+        "log_softmax",
+        aten._log_softmax_backward_data.default,
+        softmax.LOG_SOFTMAX_BACKWARD,
+        lambda dy, y, dim, dtype: (y, dy, dim, dtype),
+    ),
+    Override("logsumexp", aten.logsumexp.default, softmax.LOGSUMEXP, _logsumexp),
+    Override("rms_norm", aten.rms_norm.default, rms_norm.RMS_NORM, _rms_norm, normalise, rms_norm.operator_arguments),
+    Override(
+        "attention",
+        aten.scaled_dot_product_attention.default,
+        attention.ATTENTION,
+        _attention,
+        attend,
+        attention.explained_arguments,
+    ),
+]

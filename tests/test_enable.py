@@ -1,0 +1,263 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from attention_helpers import assert_close
+from helpers import DEVICE, ON_GPU, needs_gpu, python, randn
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import kgen
+from kgen.autotune import compat, timing
+from kgen.cache.records import Filter
+from kgen.integrations import comparison
+
+sdpa = functional.scaled_dot_product_attention
+
+
+@pytest.fixture(autouse=True)
+def restored(monkeypatch):
+    monkeypatch.setattr(comparison, "_known", {})
+    yield
+    kgen.disable()
+
+
+@pytest.fixture
+def untuned(monkeypatch):
+    monkeypatch.setattr(compat, "deterministic", lambda: True)
+
+
+@pytest.fixture
+def timings(monkeypatch):
+    """Sets the GPU's and the host's microseconds for each side. The tuner's own timings are real."""
+    given = {}
+
+    class Stopwatch(timing.Stopwatch):
+        def sample(self, runs, repeats):
+            self.host_microseconds = {run: [given[side][1]] for side, run in runs.items()}
+            return {side: [given[side][0]] for side in runs}
+
+    monkeypatch.setattr(comparison, "Stopwatch", Stopwatch)
+    return given
+
+
+def went(side):
+    counts = {}
+    for route in kgen.report():
+        if route.side == side:
+            counts[route.operator] = counts.get(route.operator, 0) + route.calls
+    return counts
+
+
+def reasons():
+    return " ".join(route.reason for route in kgen.report())
+
+
+def with_gradient(function, x):
+    out = function(x := x.detach().requires_grad_())
+    return out.detach(), *torch.autograd.grad(out.sin().sum(), x)
+
+
+CALLS = {
+    "function": (lambda x: torch.softmax(x, 1), "softmax"),
+    "method": (lambda x: x.softmax(-1), "softmax"),
+    "module": (nn.Softmax(0), "softmax"),
+    "log_softmax": (nn.LogSoftmax(1), "log_softmax"),
+    "cross_entropy": (lambda x: functional.cross_entropy(x, x.detach().argmin(1)), "log_softmax"),
+    "logsumexp": (lambda x: x.logsumexp((0, 2), keepdim=True), "logsumexp"),
+    "rms_norm": (lambda x: functional.rms_norm(x, (3, 8), x[0]), "rms_norm"),
+    "RMSNorm": (nn.RMSNorm(8, elementwise_affine=False), "rms_norm"),
+    "sdpa": (
+        lambda x: sdpa(x[None], x[None, :1], x[None, 1:], is_causal=True, scale=0.2, enable_gqa=True),
+        "attention",
+    ),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_existing_calls_go_to_kgen_with_their_gradients(call, untuned):
+    (function, operator), x = CALLS[call], randn(2, 3, 8)
+    exact = with_gradient(function, x.double())
+    with kgen.enable(force=True):
+        found = with_gradient(function, x)
+        with torch.inference_mode():
+            assert torch.equal(function(x), found[0])
+    for actual, wanted in zip(found, exact, strict=True):
+        assert_close(actual, wanted, eps=2**-17)
+    assert went("kgen") == {operator: 2} | ({f"{operator}.backward": 1} if "softmax" in operator else {})
+    assert not went("torch")
+
+
+def test_multihead_attention_under_autocast_and_a_wider_weight_keep_torchs_dtypes(untuned):
+    layer, norm, x = nn.MultiheadAttention(16, 2, device=DEVICE), nn.RMSNorm(16, device=DEVICE), randn(5, 1, 16)
+
+    def run():
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = layer(x, x, x, need_weights=False)[0]
+            inside = [y, norm(y), y.softmax(-1), y.logsumexp(-1)]
+        return [*inside, norm(y), y.half().log_softmax(-1, torch.float32)]
+
+    wanted = run()
+    with kgen.enable(force=True):
+        torch.testing.assert_close(run(), wanted, rtol=0.03, atol=0.03)
+    assert set(went("kgen")) == {"attention", "rms_norm", "softmax", "logsumexp", "log_softmax"}
+
+
+def test_disable_and_nested_blocks_restore_the_dispatcher(untuned):
+    def tables():
+        names = "_softmax", "logsumexp", "rms_norm", "scaled_dot_product_attention", "add.Tensor"
+        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in names]
+
+    before, x = tables(), randn(2, 8)
+    kgen.enable(only=["softmax"], force=True)
+    assert [now == then for now, then in zip(tables(), before, strict=True)] == [False] + [True] * 4
+    with pytest.raises(KeyError), kgen.enable(only="logsumexp", force=True):
+        x.softmax(0), x.logsumexp(0)
+        assert went("kgen") == {"logsumexp": 1}
+        raise KeyError
+    x.softmax(0), x.logsumexp(0), x.log_softmax(0)
+    kgen.disable()
+    x.softmax(0)
+    assert went("kgen") == {"softmax": 1} and tables() == before
+    with kgen.enable():
+        assert tables()[-1] == before[-1] and not torch.overrides.has_torch_function([x])
+    assert tables() == before and str(kgen.report()) == "kgen has seen no call"
+
+
+def test_a_thread_that_was_already_running_is_served_too(untuned):
+    enabled = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(lambda: enabled.wait() and randn(2, 8).softmax(0))
+        kgen.enable(force=True)
+        enabled.set()
+        assert result.result().shape == (2, 8) and went("kgen") == {"softmax": 1}
+
+
+@pytest.mark.parametrize(
+    "function, reason",
+    [
+        (lambda: sdpa(*[randn(1, 2, 8).double()] * 3), "not torch.float64"),
+        (lambda: sdpa(*[randn(1, 2, 264)] * 3), "head sizes up to 256"),
+        (lambda: functional.rms_norm(randn(2, 8).double(), [8]), "not torch.float64"),
+        (lambda: torch.arange(4, device=DEVICE).logsumexp(0), "the input is torch.int64"),
+        (lambda: randn(3, 0).logsumexp(1), "the input is empty"),
+        (lambda: torch.func.grad(lambda x: functional.rms_norm(x, [8])[0])(randn(8)), ""),
+        (lambda: torch.func.jvp(lambda x: functional.rms_norm(x, [8]), (randn(8),), (randn(8),)), "transforming"),
+    ],
+)
+def test_what_kgen_does_not_support_stays_with_torch(function, reason, untuned):
+    torch.manual_seed(1)
+    wanted = function()
+    torch.manual_seed(1)
+    with kgen.enable(force=True):
+        torch.testing.assert_close(function(), wanted)
+    assert went("torch") and reason in reasons()
+
+
+def test_bad_input_gets_torchs_own_error():
+    with kgen.enable(force=True), pytest.raises(IndexError, match="Dimension out of range"):
+        randn(2, 3).softmax(2)
+
+
+def test_second_derivatives_and_the_compiler_still_work(untuned):
+    def function(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return sdpa(x, x, functional.rms_norm(x, [8]).softmax(-1))
+
+    def second():
+        (first,) = torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    x = randn(1, 1, 3, 8).requires_grad_()
+    wanted, plain = second(), with_gradient(function, x)
+    with kgen.enable(force=True):
+        torch.testing.assert_close(second(), wanted)
+        assert "math backend" in reasons() and "rms_norm" in went("kgen")
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(with_gradient(compiled, x), plain)
+        with torch.inference_mode():
+            torch.testing.assert_close(compiled(x.clone()), plain[0])
+
+
+@pytest.mark.parametrize(
+    "ours, theirs, side",
+    [((5, 10), (9, 8), "kgen"), ((5, 30), (9, 8), "torch"), ((9, 8), (5, 30), "torch"), ((99.5, 5), (100, 9), "torch")],
+    ids=["faster", "by the host", "by the GPU", "a tie"],
+)
+def test_a_bucket_goes_to_the_faster_side_and_the_answer_is_stored(ours, theirs, side, timings, store, monkeypatch):
+    timings.update(kgen=ours, torch=theirs)
+    with kgen.enable():
+        randn(3, 23).softmax(1), randn(4, 19).softmax(1)
+    assert went(side) == {"softmax": 2} and f"kgen {ours[0]:.1f} + {ours[1]:.1f}" in str(kgen.report())
+    assert [record.variant for record in store.records(Filter("enable"))] == [side]
+
+    timings.clear(), comparison._known.clear(), monkeypatch.setenv("KGEN_MODE", "frozen")
+    with kgen.enable():
+        randn(3, 21).softmax(1)
+        assert went(side) == {"softmax": 1}
+        randn(3, 300).softmax(1)
+    assert kgen.report()[-1].side == "torch" and "the mode is frozen" in reasons()
+
+
+def test_tuning_checks_against_torch_and_not_against_kgen(contests):
+    with kgen.enable(force=True):
+        kgen.log_softmax(randn(3, 70, 5), 1)
+    assert len(contests) == 1 and not kgen.report()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_comparing_disturbs_neither_the_random_state_nor_a_checkpoint(reentrant, timings):
+    def gradient(function):
+        torch.manual_seed(1)
+        function(leaf := x.clone().requires_grad_()).sum().backward()
+        return leaf.grad
+
+    def layer(x):
+        return sdpa(x, x, x, dropout_p=0.5).sin()
+
+    x = randn(1, 1, 4, 8, dtype=torch.float16)
+    timings.update(kgen=(1, 1), torch=(9, 9))
+    with kgen.enable():
+        assert torch.equal(gradient(lambda x: checkpoint(layer, x, use_reentrant=reentrant)), gradient(layer))
+    assert went("kgen") == {"attention": 3} and len(kgen.report()) == 1
+
+
+def test_real_timings_keep_a_tiny_call_with_torch_and_the_deterministic_flag_forbids_them():
+    x = randn(2, 8)
+    with kgen.enable():
+        with torch.inference_mode():
+            functional.rms_norm(x, [8])
+        assert "GPU + host µs were" in reasons() and (ON_GPU or went("torch"))
+        torch.use_deterministic_algorithms(True)
+        try:
+            x.softmax(0)
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert kgen.report()[-1].side == "torch" and "deterministic" in reasons()
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match=r"each name in `only` must be one of softmax, .* not 'layer_norm'"):
+        kgen.enable(only=["layer_norm"])
+    with pytest.raises(TypeError, match="force must be True or False"):
+        kgen.enable(force="yes")
+
+
+def test_cpu_tensors_are_left_alone_outside_the_interpreter():
+    script = "import torch, kgen; kgen.enable('softmax', force=True); torch.ones(2).softmax(0); print(kgen.report())"
+    assert python("-c", script, env={"TRITON_INTERPRET": None}).stdout == "kgen has seen no call\n"
+
+
+@needs_gpu
+def test_a_capture_never_compares_and_a_later_call_does():
+    x = randn(64, 21, 4099)
+    with kgen.enable():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = x.softmax(1)
+        assert went("torch") == {"softmax": 1} and "CUDA graph" in reasons()
+        graph.replay()
+        torch.testing.assert_close(x.softmax(1), y)
+    assert "GPU + host µs were" in kgen.report()[-1].reason
