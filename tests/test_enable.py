@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -139,9 +140,10 @@ def test_a_thread_that_was_already_running_is_served_too(untuned):
 @pytest.mark.parametrize(
     "function, reason",
     [
-        (lambda: sdpa(*[randn(1, 2, 8).double()] * 3), "not torch.float64"),
-        (lambda: sdpa(*[randn(1, 2, 264)] * 3), "head sizes up to 256"),
+        (lambda: sdpa(*[randn(1, 1, 2, 8).double()] * 3), "not torch.float64"),
+        (lambda: sdpa(*[randn(1, 1, 2, 264)] * 3), "head sizes up to 256"),
         (lambda: functional.rms_norm(randn(2, 8).double(), [8]), "not torch.float64"),
+        (lambda: sdpa(*[randn(1, 2, 8)] * 3), "math backend"),
         (lambda: torch.arange(4, device=DEVICE).logsumexp(0), "the input is torch.int64"),
         (lambda: randn(3, 0).logsumexp(1), "the input is empty"),
         (lambda: torch.func.grad(lambda x: functional.rms_norm(x, [8])[0])(randn(8)), ""),
@@ -155,6 +157,44 @@ def test_what_kgen_does_not_support_stays_with_torch(function, reason, untuned):
     with kgen.enable(force=True):
         torch.testing.assert_close(function(), wanted)
     assert went("torch") and reason in reasons()
+
+
+def test_a_vectorised_jacobian(untuned):
+    jacobian = partial(
+        torch.autograd.functional.jacobian, lambda x: functional.rms_norm(x, [8]), randn(8), vectorize=True
+    )
+    wanted = jacobian()
+    with kgen.enable(force=True):
+        torch.testing.assert_close(jacobian(), wanted)
+    assert went("kgen") == {"rms_norm": 1}
+
+
+def test_a_graph_break_does_not_lead_the_compiler_into_kgen(untuned):
+    def layers(x):
+        for _ in range(2):
+            x = functional.rms_norm(x, [8]).softmax(-1)
+            torch._dynamo.graph_break()
+        return x
+
+    wanted = layers(x := randn(2, 8))
+    with kgen.enable(force=True):
+        torch.testing.assert_close(torch.compile(layers, backend="eager")(x), wanted)
+    assert went("kgen") == {"rms_norm": 2, "softmax": 2}
+
+
+def test_gradients_compile_rightly_after_a_first_trace_while_enabled():
+    script = f"""
+import torch, kgen
+x = torch.randn(2, 8, device="{DEVICE}", requires_grad=True)
+def gradient(wrap=lambda function: torch.compile(function, backend="aot_eager")):
+    torch.compiler.reset()
+    return torch.autograd.grad(wrap(lambda x: (torch.nn.functional.rms_norm(x, [8]) + x).sin().sum())(x), x)
+with kgen.enable(only="rms_norm"):
+    inside = gradient()
+torch.testing.assert_close([inside, gradient()], [gradient(lambda function: function)] * 2)
+print("same")
+"""
+    assert python("-c", script).stdout == "same\n"
 
 
 def test_bad_input_gets_torchs_own_error():

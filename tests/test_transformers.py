@@ -90,10 +90,27 @@ def test_what_sdpa_leaves_out(family, changes, launches):
     assert launches == ["attention"]
 
 
+def test_a_model_with_attention_of_its_own_is_refused():
+    kgen.enable(only=["attention"])
+    config = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="kgen").to(DEVICE)
+    with pytest.raises(ValueError, match="bloom has its own attention"):
+        model(**small_batch(padded=False))
+
+
+def test_a_compiled_model_keeps_kgens_attention(launches):
+    kgen.enable(only=["attention"])
+    model, batch = small_model("llama", "kgen"), small_batch(padded=True)
+    with torch.no_grad():
+        found = torch.compile(model, backend="aot_eager", fullgraph=True)(**batch, use_cache=False).logits
+        assert launches == ["attention"]
+        torch.testing.assert_close(found, model(**batch).logits)
+
+
 @pytest.mark.skipif(ON_GPU, reason="on a GPU the models are full size, and take minutes")
 def test_kgen_bench_runs_every_model():
     report = json.loads(python("-m", "kgen", "bench", "models", "--json").stdout)
-    assert len(report["models"]) == 7 and not report["cases"]
+    assert len(report["models"]) == 8 and not report["cases"]
     assert all(
         {"torch", "enable()", "forced"} <= set(case["milliseconds"]) and case["left"] for case in report["models"]
     )

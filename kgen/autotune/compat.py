@@ -68,6 +68,16 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
+def forget_dispatch(op: Any) -> None:
+    """Tracing remembers which key had a kernel. If that is gone, a later trace would drop the op's gradient."""
+    op._dispatch_cache.clear()
+
+
+def is_batched(value: Any) -> bool:
+    """As the gradients of `torch.autograd.grad(is_grads_batched=True)` are."""
+    return isinstance(value, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(value)
+
+
 def current_gpu() -> int:
     return torch._C._cuda_getDevice()
 

@@ -56,8 +56,11 @@ def _prefill() -> Case:
     return model, lambda is_on: torch.no_grad()(partial(model, tokens, use_cache=False, logits_to_keep=1))
 
 
-def _decoding() -> Case:
-    """One token for each of 8 sequences, replayed from a CUDA graph, at the end of a static cache."""
+def _decoding(sample: Callable[..., Tensor]) -> Case:
+    """One token for each of 8 sequences, replayed from a CUDA graph, at the end of a static cache.
+
+    `sample` takes the place of sorting when kgen is on.
+    """
     model, prompt = _llama().eval(), _tokens(8, TOKENS - 2)
     cache, token = transformers.StaticCache(model.config, max_cache_len=TOKENS), prompt[:, -1:].clone()
     with torch.no_grad():
@@ -67,7 +70,7 @@ def _decoding() -> Case:
     @torch.no_grad()
     def decode(is_on: bool) -> None:
         logits = model(token, past_key_values=cache).logits[:, -1]
-        token[:, 0] = (kgen.sample if is_on else by_sorting)(logits, 0.8, 0, 0.9)
+        token[:, 0] = (sample if is_on else by_sorting)(logits, 0.8, 0, 0.9)
         torch._foreach_sub_(lengths, 1)  # so that the cache never fills
 
     def make_step(is_on: bool) -> Step:
@@ -117,7 +120,8 @@ def _segmentation(*shape: int) -> Case:
 
 CASES: dict[str, Callable[[], Case]] = {
     "Llama 1B prefill": _prefill,
-    "Llama 1B decoding": _decoding,
+    "Llama 1B decoding, kgen.sample": partial(_decoding, kgen.sample),
+    "Llama 1B decoding, same sampler": partial(_decoding, by_sorting),
     "Llama 1B training": _training,
     "ViT-B inference": partial(_vit, training=False),
     "ViT-B training": partial(_vit, training=True),

@@ -37,7 +37,10 @@ def run_benchmark(jobs: Sequence[Job], track: Track, *, with_models: bool = Fals
     host_jobs = [Job(one, work) for one in operators if not INTERPRETING and (work := lineup_of(one).host_workload)]
     untuned = [job for job in (*jobs, *host_jobs) if not job.is_tuned()]
     list(track(precompile(untuned, portable_finder()), len(untuned), "Compiling kgen"))
-    list(track(_warm_peers([*jobs, *host_jobs]), len(jobs) + len(host_jobs), "Compiling peers"))
+    cold = [
+        job for job in (*jobs, *host_jobs) if any(one.compiles_ahead for one in lineup_of(job.operator).peers.values())
+    ]
+    list(track(_warm_peers(cold), len(cold), "Compiling peers"))
     cases = [measure(job, lineup_of(job.operator)) for job in track(jobs, len(jobs), "Measuring")]
     packages = [
         "torch",

@@ -48,6 +48,7 @@ def compare(
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(with_backward),
+        torch.autograd.set_multithreading_enabled(False),  # another thread would not know the side
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         # Activation checkpointing counts what is saved, and would not find these the second time.
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),

@@ -9,16 +9,36 @@ from torch import Tensor
 
 import kgen
 
+_verdicts: dict[str, bool] = {}
+
 
 def register() -> None:
-    """Models get the masks that they would for SDPA: boolean, or None where causality alone will do."""
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
-
-        AttentionMaskInterface.register("kgen", AttentionMaskInterface()["sdpa"])
-        AttentionInterface.register("kgen", attend)
+        from transformers.masking_utils import sdpa_mask
     except ImportError as error:
-        warnings.warn(f'attn_implementation="kgen" will not work: {error}', RuntimeWarning, stacklevel=3)
+        return warnings.warn(f'attn_implementation="kgen" will not work: {error}', RuntimeWarning, stacklevel=3)
+    is_served = torch.compiler.assume_constant_result(_uses_the_interface)
+
+    def mask(*args: Any, config: Any = None, **kwargs: Any) -> Tensor | None:
+        """As for SDPA: boolean, or None where causality alone will do."""
+        if config is not None and not is_served(config.model_type):
+            raise ValueError(f'{config.model_type} has its own attention, so it cannot take attn_implementation="kgen"')
+        return sdpa_mask(*args, config=config, **kwargs)
+
+    AttentionMaskInterface.register("kgen", mask)
+    return AttentionInterface.register("kgen", attend)
+
+
+def _uses_the_interface(model_type: str) -> bool:
+    """A model that does not would misread the mask, and transformers lets it."""
+    if model_type not in _verdicts:
+        import transformers
+        from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+        model = getattr(transformers, str(MODEL_MAPPING_NAMES.get(model_type)), None)
+        _verdicts[model_type] = getattr(model, "_can_set_attn_implementation", lambda: True)()
+    return _verdicts[model_type]
 
 
 def attend(

@@ -56,7 +56,9 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> tuple[Any, ...]:
-    # That is how a program asks for a second derivative.
+    # SDPA's math backend has a second derivative, which a program may rely on.
+    if query.ndim != 4:
+        raise ValueError("the query does not have 4 dimensions, so SDPA takes its math backend")
     if not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()):
         raise ValueError("the program has chosen SDPA's math backend")
     return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa

@@ -42,6 +42,7 @@ class Router:
         known: dict[Hashable, Route] = {}
         convert, run, is_composite = override.convert, override.run, override.composite is not None
 
+        @compat.never_compiled
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             if side := modes.side.get():
                 return run(*convert(*args, **kwargs)) if side == "kgen" else torchs.call_boxed(keyset, *args, **kwargs)

@@ -51,6 +51,8 @@ class _Switch:
             before, self._setting, self._library = self._setting, setting, None
             if setting is not None:
                 self.last, self._library = setting.router, _installed(setting)
+            for override in OVERRIDES:
+                compat.forget_dispatch(override.aten_op)
             return before
 
 

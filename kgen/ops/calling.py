@@ -33,7 +33,10 @@ def wants_gradients(*values: Any) -> bool:
 
 def refuse_second_derivative(function: str) -> None:
     if torch.is_grad_enabled():
-        raise NotImplementedError(f"kgen.{function} has no second derivative, so it cannot serve create_graph=True")
+        raise NotImplementedError(
+            f"kgen.{function} has no second derivative, so it cannot serve create_graph=True. "
+            "Torch's attention has one under sdpa_kernel(SDPBackend.MATH)."
+        )
 
 
 def with_dense_rows(gradient: Tensor) -> Tensor:

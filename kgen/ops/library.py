@@ -75,8 +75,9 @@ class TorchOp:
             return self._dispatch(args)
 
     def as_gradient(self, *args: Any) -> Any:
-        """For a backward operator. Under create_graph it must itself be differentiable, which torch's formula is."""
-        return self._in_torch(*args) if torch.is_grad_enabled() else self.below_autograd(*args)
+        """For a backward operator. Only torch's formula can be differentiated again, or take batched gradients."""
+        needs_torch = torch.is_grad_enabled() or any(map(compat.is_batched, args))
+        return self._in_torch(*args) if needs_torch else self.below_autograd(*args)
 
     def _dispatch(self, args: Sequence[Any]) -> Any:
         results = self.overload(*self.flatten(*args))

@@ -55,9 +55,12 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+_SIGNATURE = inspect.signature(attention)
+
+
 def explained_arguments(*args: Any, **kwargs: Any) -> list[Any]:
     """The operator's arguments for a call of `attention`."""
-    call = inspect.signature(attention).bind(*args, **kwargs)
+    call = _SIGNATURE.bind(*args, **kwargs)
     call.apply_defaults()
     given: Any = *list(call.arguments.values())[:-1], undrawn_seed
     return _prepare(*given)[0]
