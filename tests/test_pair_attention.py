@@ -248,7 +248,7 @@ def test_the_tuner_checks_corners_of_every_output(operator, monkeypatch):
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("length, size", [(256, 32), (301, 32), (77, 8), (45, 4), (131, 128)])
+@pytest.mark.parametrize("length, size", [(256, 32), (301, 32), (77, 8), (45, 4), (99, 64), (131, 128)])
 def test_the_error_is_at_most_twice_plain_torchs(dtype, length, size):
     assert_as_accurate_as_torch(inputs(length, length, size, rows=24, heads=2, dtype=dtype), [torch.mean, torch.max])
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from kgen.primitives.attention import heads, pairs, weights
-from kgen.primitives.attention.matmul import dot
+from kgen.primitives.attention.pairs import dot
 from kgen.primitives.rounding import narrowed
 
 NO_WEIGHT = tl.constexpr(-float("inf"))
@@ -23,7 +23,7 @@ NO_WEIGHT = tl.constexpr(-float("inf"))
 def _weigh(q, k, v, do, terms, bias, marks, rules):
     """The weights, and the gradient of their scores."""
     top, delta, rest = terms
-    products, dp = dot(q, k.T, None, rules.TF32), dot(do, v.T, None, rules.TF32)
+    products, dp = dot(q, k.T, None, rules), dot(do, v.T, None, rules)
     p = pairs.rebuilt(pairs.scored(products, bias, marks, rules), top, rest)
     return p, p * (dp - delta)
 
@@ -51,7 +51,7 @@ def pair_attention_dq_bf16(
         bias = pairs.load_bias(group, block.start, start, query, key, sizes, rules)
         marks = pairs.load_marks(group, start, key, sizes, rules, NO_WEIGHT)
         p, ds = _weigh(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)
-        dq_tile, mean_key = dot(ds, k_tile, dq_tile, rules.TF32), dot(p, k_tile, mean_key, rules.TF32)
+        dq_tile, mean_key = dot(ds, k_tile, dq_tile, rules), dot(p, k_tile, mean_key, rules)
         shortfall += tl.sum(ds, 1, keep_dims=True)
     heads.store_rows(dq, rows, (dq_tile - shortfall * mean_key) * rules.scale, sizes.HEAD)
     weights.store_terms(terms, rows, (row_terms[0], row_terms[1] + shortfall, row_terms[2]), sizes)
@@ -69,10 +69,10 @@ def pair_attention_dkv_bf16(q, k, v, do, terms, dk, dv, sizes, rules, ROWS: tl.c
         q_tile, do_tile = pairs.load_both(q, do, group, start, sizes.queries >> 1, sizes, ROWS)
         bias = pairs.load_bias(group, start, block.start, query, key, sizes, rules)
         top, delta, rest = weights.load_padded_terms(terms, pairs.queries_from(start, query, group, sizes), sizes)
-        products, dp = dot(k_tile, q_tile.T, None, rules.TF32), dot(v_tile, do_tile.T, None, rules.TF32)
+        products, dp = dot(k_tile, q_tile.T, None, rules), dot(v_tile, do_tile.T, None, rules)
         p = pairs.rebuilt(pairs.scored(products, bias, marks, rules), top, rest)
-        dv_tile = dot(p, do_tile, dv_tile, rules.TF32)
-        dk_tile = dot(p * (dp - delta), q_tile, dk_tile, rules.TF32)
+        dv_tile = dot(p, do_tile, dv_tile, rules)
+        dk_tile = dot(p * (dp - delta), q_tile, dk_tile, rules)
     if rules.REPLACES:
         dk_tile = tl.where(marks == 0, dk_tile, 0.0)
     live = block.start + key < sizes.keys >> 1

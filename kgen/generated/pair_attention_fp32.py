@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kgen.primitives.attention import heads, pairs, weights
-from kgen.primitives.attention.matmul import dot
+from kgen.primitives.attention.pairs import dot
 
 
 @triton.jit
@@ -22,9 +22,9 @@ def pair_attention_online_fp32(q, k, v, gate, out, lse, lse_rest, sizes, rules, 
         k_tile, v_tile = pairs.load_both(k, v, group, start, sizes.keys >> 1, sizes, KEYS)
         bias = pairs.load_bias(group, block.start, start, query, key, sizes, rules)
         marks = pairs.load_marks(group, start, key, sizes, rules, pairs.PADDED)
-        scores = pairs.scored(dot(q_tile, k_tile.T, None, rules.TF32), bias, marks, rules)
+        scores = pairs.scored(dot(q_tile, k_tile.T, None, rules), bias, marks, rules)
         p, rescale, top, total = weights.fold(scores, top, total, rules)
-        weighted = dot(p, v_tile, weighted * rescale[:, None], rules.TF32)
+        weighted = dot(p, v_tile, weighted * rescale[:, None], rules)
     weighted *= weights.normaliser(total, rules)[:, None]
     if gate is not None:
         weighted *= pairs.sigmoids(heads.load_rows(gate, rows, sizes.HEAD))[0]

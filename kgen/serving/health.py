@@ -55,7 +55,10 @@ def _run(name: str, check: Callable[[], Iterator[Result]], mend: str, needs: str
 
 
 def _kgen() -> Iterator[Result]:
-    yield Result("ok", f"{importlib.metadata.version('triton-kgen')} at {Path(__file__).parent.parent}")
+    installed = [found.version for found in importlib.metadata.distributions(name="triton-kgen")]
+    yield Result(
+        "ok", f"{installed[0] if installed else 'not installed, but running'} at {Path(__file__).parent.parent}"
+    )
 
 
 def _version(package: str) -> Iterator[Result]:

@@ -52,7 +52,7 @@ def dq(space: Space) -> list[Config]:
 def dkv(space: Space) -> list[Config]:
     """A cap on the registers lets a fourth program share the processor."""
     wide = [(64, 64, 4, 2), (32, 64, 4, 2)]
-    return _plain(space, narrow=[(32, 64, 4, 3, 128)], wide=wide[space.width > 64 :], float32=[(32, 64, 4, 2)])
+    return _plain(space, narrow=[(32, 64, 4, 3, 128)], wide=wide[space.width > 64 :])
 
 
 def dbias(space: Space) -> list[Config]:
@@ -74,12 +74,11 @@ def _filling_shared_memory(space: Space, sharers: int, tall: int, keys: int) -> 
     return None
 
 
-def _plain(
-    space: Space, narrow: Shapes, wide: Shapes, float32: Shapes = ((64, 64, 4, 2), (64, 32, 4, 1))
-) -> list[Config]:
+def _plain(space: Space, narrow: Shapes, wide: Shapes) -> list[Config]:
     """Narrow heads have 32 elements at most."""
-    if space.dtype == torch.float32:
-        shapes = float32 if space.width <= 32 else [(64, 32, 4, 1), (16, 32, 4, 1)]
+    shapes: Shapes
+    if space.dtype == torch.float32:  # see kgen.primitives.attention.matmul for the two warps
+        shapes = [(32, 32, 2, 2)] if space.width <= 32 else [(32, 32, 2, 1)] if space.width == 64 else [(16, 16, 2, 1)]
     else:
         shapes = narrow if space.width <= 32 else wide
     configs = [

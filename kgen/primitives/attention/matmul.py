@@ -7,8 +7,11 @@ from kgen.primitives.rounding import INTERPRETING, narrowed
 
 
 @triton.jit
-def dot(a, b, accumulator, TF32: tl.constexpr):
-    """`a` is rounded to the dtype of `b`."""
+def dot(a, b, accumulator, TF32: tl.constexpr, FINE: tl.constexpr = False):
+    """`a` is rounded to the dtype of `b`. A float32 product is three TF32 ones, or if FINE six bfloat16 ones.
+
+    Those err half as much. Give them fewer than four warps: as wgmma, under Triton 3.6, one such kernel faulted.
+    """
     if a.dtype != b.dtype:
         a = narrowed(a, b.dtype)
     if INTERPRETING:  # whose bfloat16 product is wrong
@@ -17,8 +20,10 @@ def dot(a, b, accumulator, TF32: tl.constexpr):
         product = tl.dot(a, b, accumulator)
     elif TF32:
         product = tl.dot(_nearest_tf32(a), _nearest_tf32(b), accumulator, input_precision="tf32")
-    else:  # six bfloat16 products carry float32's precision. Three TF32 ones take as long, and err twice as much.
+    elif FINE:
         product = tl.dot(a, b, accumulator, input_precision="bf16x6")
+    else:
+        product = tl.dot(a, b, accumulator, input_precision="tf32x3")
     return product
 
 

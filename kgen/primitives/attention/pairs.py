@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from kgen.primitives.attention import matmul
 from kgen.primitives.attention.heads import Group, padded, pointers, rows_of
 from kgen.primitives.online import LOG2_E
 
@@ -92,6 +93,12 @@ def load_marks(group, first_key, key, sizes, rules, FALSE: tl.constexpr):
         mask = tl.load(place, key < (rules.columns >> 1) - first_key, 0)
         marks = mask.to(tl.float32) if mask.dtype.is_floating() else tl.where(mask, 0.0, FALSE)
     return tl.where(key < (sizes.keys >> 1) - first_key, marks, -float("inf"))
+
+
+@triton.jit
+def dot(a, b, accumulator, rules):
+    """Torch's own float32 error is so small at these head sizes that only the finer product stays near it."""
+    return matmul.dot(a, b, accumulator, rules.TF32, True)
 
 
 @triton.jit
