@@ -15,7 +15,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from helpers import DEVICE, ROOT, python
-from kernels import BLOCKS, accumulate, by_blocks
+from small_kernels import BLOCKS, accumulate, by_blocks
 
 from kgen.autotune import autotune
 from kgen.cache import schema

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from helpers import DEVICE, ON_GPU, needs_gpu, python, randn
-from kernels import BLOCKS, accumulate, by_blocks
+from small_kernels import BLOCKS, accumulate, by_blocks
 from triton import Config
 
 from kgen.autotune import autotune, heuristics, libentry

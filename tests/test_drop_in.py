@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from helpers import DEVICE, ROOT, needs_gpu, python, randn
-from kernels import BLOCKS, SHAPING, accumulate, add_one, add_one_on_device, by_blocks, double, set_blocks
+from small_kernels import BLOCKS, SHAPING, accumulate, add_one, add_one_on_device, by_blocks, double, set_blocks
 from triton import Config
 from triton.tools.tensor_descriptor import TensorDescriptor
 

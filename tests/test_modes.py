@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import DEVICE, ROOT, needs_gpu, python, randn
-from kernels import by_blocks
+from small_kernels import by_blocks
 from triton import Config
 from user_operators import operator, twice, variant
 

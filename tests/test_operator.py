@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import DEVICE, ON_GPU, randn
-from kernels import BLOCKS, accumulate, by_blocks, double
+from small_kernels import BLOCKS, accumulate, by_blocks, double
 from triton import Config
 from user_operators import describe
 

@@ -4,7 +4,7 @@ import ast
 import re
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, python
 
 MAY_IMPORT = {
     "dtypes": set(),
@@ -33,6 +33,17 @@ def test_imports_go_one_way(part):
                     imported = name.removeprefix("kgen.").split(".")[0]
                     if imported in {*MAY_IMPORT, "cli", "torch", "triton"}:
                         assert imported in {part, *MAY_IMPORT[part]}, f"{path} imports {name}"
+
+
+def test_a_first_call_imports_nothing_slow():
+    script = """
+import sys, torch, kgen
+from kgen.autotune import compat
+compat.deterministic, q = lambda: True, torch.ones(1, 1, 2, 8)
+kgen.attention(q, q, q), kgen.softmax(q), kgen.rms_norm(q, 8), kgen.quantize_float8(q), kgen.sample(q[0, 0])
+print({"sympy", "torch._dynamo"} & set(sys.modules))
+"""
+    assert python("-c", script, env={"TRITON_INTERPRET": "1"}).stdout == "set()\n"
 
 
 def test_one_tile_kernels_have_no_loop():

@@ -94,16 +94,10 @@ def test_the_calls_cover_every_operator():
 
 @each_call
 def test_one_graph_serves_every_length(name):
-    graphs = []
-
-    def backend(module, examples):
-        graphs.append(module)
-        return torch._dynamo.lookup_backend("aot_eager")(module, examples)
-
-    compiled = torch.compile(CALLS[name], backend=backend, fullgraph=True, dynamic=True)
-    for length in 5, 7:
-        assert_same(compiled, CALLS[name], *inputs(length))
-    assert len(graphs) == 1
+    compiled = torch.compile(CALLS[name], backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_same(compiled, CALLS[name], *inputs(5))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(compiled, CALLS[name], *inputs(7))
 
 
 @pytest.mark.parametrize("options", [{"dynamic": True}, *[{}, {"mode": "reduce-overhead"}] * ON_GPU], ids=str)

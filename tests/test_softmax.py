@@ -204,6 +204,11 @@ def test_make_fx_records_the_op():
     assert_accurate(make_fx(lambda x: kgen.softmax(x))(x)(x * 2), torch.softmax, x * 2, -1, dim=-1)
 
 
+def test_the_reference_of_logsumexp_does_not_overflow_on_a_long_float16_row():
+    x = torch.zeros(70_000, dtype=torch.float16, device=DEVICE)
+    assert operator_named("logsumexp").reference(x, 0, False).item() == pytest.approx(11.156, abs=0.004)
+
+
 def test_a_slice_is_tuned_without_its_gaps():
     last_tokens = Buffer((8, 128256), torch.bfloat16, strides=(4096 * 128256, 1))
     task = OperatorTask(operator_named("softmax"), (last_tokens, -1), torch.device(DEVICE))

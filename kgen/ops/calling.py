@@ -26,7 +26,7 @@ def undrawn_seed(device: torch.device, generator: torch.Generator | None = None)
 
 def wants_gradients(*values: Any) -> bool:
     for value in values:
-        if isinstance(value, Tensor) and value.requires_grad:
+        if value is not None and isinstance(value, Tensor) and value.requires_grad:
             return torch.is_grad_enabled()
     return False
 

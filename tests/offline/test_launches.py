@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from kernels import BLOCKS, SHAPING, accumulate, add_one, add_one_on_device, by_blocks
+from small_kernels import BLOCKS, SHAPING, accumulate, add_one, add_one_on_device, by_blocks
 from triton import Config
 from triton.tools.tensor_descriptor import TensorDescriptor
 

@@ -8,7 +8,6 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
@@ -57,10 +56,10 @@ def arrange(
         return (1,) * (4 - len(shape)) + shape
 
     q, k, v = map(with_heads, (query, key, value))
-    try:
-        batch = tuple(torch.broadcast_shapes(q[:-3], k[:-3], v[:-3]))
-    except RuntimeError:
-        raise ValueError(f"the leading dimensions do not broadcast: {given}") from None
+    # Not by torch.broadcast_shapes, whose first call spends a second importing sympy.
+    batch = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(q[:-3], k[:-3], v[:-3], strict=True))
+    if not all(_broadcasts(shape, batch) for shape in (q, k, v)):
+        raise ValueError(f"the leading dimensions do not broadcast: {given}")
     heads, kv_heads = _head_counts(int(q[-3]), int(k[-3]), int(v[-3]), enable_gqa, given)
     leading = (*batch, heads) if rank > 3 else ((heads,) if has_heads else batch)[: rank - 2]
 

@@ -52,7 +52,7 @@ LOG_SOFTMAX_BACKWARD = _declare(
 LOGSUMEXP = _declare(
     "logsumexp",
     describe=problems.logsumexp,
-    reference=torch.logsumexp,
+    reference=references.logsumexp,
     condition=checking.make_positive,
     arguments=lambda work: (_tensor(work), work.dim, False),
 )

@@ -25,6 +25,11 @@ def softmax(
     return torch.softmax(scores, dim).to(dtype or input.dtype)
 
 
+def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """Torch's own keeps its sum in the input's dtype, which a long float16 row overflows."""
+    return torch.logsumexp(_accumulating(input), dim, keepdim).to(input.dtype)
+
+
 def softmax_backward(y: Tensor, dy: Tensor, dim: int, dtype: torch.dtype, scale: float | None = None) -> Tensor:
     y, dy = _accumulating(y), _accumulating(dy)
     return (y * (dy - (y * dy).sum(dim, keepdim=True)) * (1 if scale is None else scale)).to(dtype)

@@ -118,6 +118,7 @@ def rebuilt(scores, top, rest):
 @triton.jit
 def sigmoids(gate):
     """sigmoid(gate) and 1 - sigmoid(gate), neither by subtracting."""
-    small = tl.exp2(-tl.abs(gate.to(tl.float32)) * LOG2_E)
+    gate = gate.to(tl.float32)
+    small = tl.exp2(-tl.abs(gate) * LOG2_E)
     larger = 1 / (1 + small)
     return tl.where(gate >= 0, larger, small * larger), tl.where(gate >= 0, small * larger, larger)
