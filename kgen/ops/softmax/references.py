@@ -25,7 +25,7 @@ def softmax(
     return torch.softmax(scores, dim).to(dtype or input.dtype)
 
 
-def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+def logsumexp(input: Tensor, dim: int | tuple[int, ...], keepdim: bool = False) -> Tensor:
     """Torch's own keeps its sum in the input's dtype, which a long float16 row overflows."""
     return torch.logsumexp(_accumulating(input), dim, keepdim).to(input.dtype)
 
