@@ -8,7 +8,8 @@ from attention_helpers import HAS_HOPPER, assert_close, rounding_step
 from helpers import DEVICE, only_variant, randn
 
 import kgen
-from kgen.ops.pair_attention import PAIR_ATTENTION, PAIR_ATTENTION_BACKWARD, hopper, plain
+from kgen.ops.attention import hopper
+from kgen.ops.pair_attention import PAIR_ATTENTION, PAIR_ATTENTION_BACKWARD, plain
 
 VARIANTS = ["direct", "repacked"] + ["hopper"] * HAS_HOPPER
 NAMES = "query", "key", "value", "bias", "mask", "gate"

@@ -63,17 +63,16 @@ def attend(
     # A mask has causality in it, and a lone query sees the whole cache.
     is_causal = bool(is_causal and mask is None and query.shape[-2] > 1)
     if position_bias is not None:
-        is_additive = mask is not None and mask.is_floating_point()
-        mask = (
-            position_bias
-            if mask is None
-            else position_bias + mask
-            if is_additive
-            else position_bias.where(mask, -math.inf)
-        )
+        mask = _with_bias(mask, position_bias)
     out, lse = kgen.attention(
         query, key, value, mask, dropout, is_causal, scaling, True, softcap=softcap, return_lse=True
     )
     if s_aux is not None:
         out = (out * (lse - s_aux[:, None]).sigmoid()[..., None]).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
+    return bias + mask if mask.is_floating_point() else bias.where(mask, -math.inf)

@@ -70,14 +70,17 @@ def _tuned(kernel: str, offer: Callable[[Space], list[Config]], space: Space) ->
     return autotune(offer(space), key=[])(heuristics(values | {"section": partial(_section, over_keys)})(function))
 
 
-def _supports(problem: AttentionProblem) -> bool:
+def suits_gluon(problem: AttentionProblem) -> bool:
     return (
         capability() == 90
         and problem.dtype != torch.float32
-        and len(problem.shape.batch) == 1
         and problem.bucket("queries") >= FEWEST_QUERIES
         and all(tensor.is_aligned and tensor.buffer.numel() for tensor in problem.tensors.values())
     )
+
+
+def _supports(problem: AttentionProblem) -> bool:
+    return len(problem.shape.batch) == 1 and suits_gluon(problem)
 
 
 def _launch(problem: AttentionProblem, kernel: Any) -> None:

@@ -83,10 +83,14 @@ def backward_kernels(problem: AttentionProblem, dq: Any, dkv: Any) -> list[Any]:
     return [terms, dq, dkv, dmask]
 
 
+def terms_for(problem: AttentionProblem) -> Buffer:
+    pitch = ceil_div(problem.queries, TERM_ROWS.value) * TERM_ROWS.value
+    return Buffer((problem.groups * problem.group, 1, TERMS.value, pitch), torch.float32)
+
+
 def launch_terms(problem: AttentionProblem, kernel: Any) -> Buffer:
-    heads, pitch = problem.groups * problem.group, ceil_div(problem.queries, TERM_ROWS.value) * TERM_ROWS.value
-    terms, rows = Buffer((heads, 1, TERMS.value, pitch), torch.float32), min(128, 4096 // Space.of(problem).width)
-    kernel[(heads * pitch // rows,)](
+    terms, rows = terms_for(problem), min(128, 4096 // Space.of(problem).width)
+    kernel[(terms.shape[0] * terms.shape[-1] // rows,)](
         **problem.arguments("dout", "dlse", "out", "lse", "lse_rest"), terms=terms, ROWS=rows
     )
     return terms

@@ -3,18 +3,15 @@
 from functools import cache, partial
 from typing import Any
 
-import torch
-
 from kgen.autotune import Variant, autotune, heuristics
-from kgen.autotune.compat import capability, processor_count
+from kgen.autotune.compat import processor_count
 from kgen.ops.attention.descriptors import TEAM_ROWS, View
+from kgen.ops.attention.hopper import suits_gluon
 from kgen.ops.kernels import Arguments, ceil_div
 from kgen.ops.pair_attention import configs
 from kgen.ops.pair_attention.configs import Space
 from kgen.ops.pair_attention.plain import aligned, bias_matrices, pair_kernel
 from kgen.ops.pair_attention.problems import PairProblem
-
-FEWEST_QUERIES = 64
 
 
 def _tiles(name: str, width: int, arguments: Arguments) -> Any:
@@ -44,13 +41,4 @@ def _launch(problem: PairProblem, repack: Any, kernel: Any) -> None:
     kernel[grid](**{"bias": None, "gate": None, **views, **problem.arguments("lse", "lse_rest"), "rules": rules})
 
 
-def _supports(problem: PairProblem) -> bool:
-    return (
-        capability() == 90
-        and problem.dtype != torch.float32
-        and problem.bucket("queries") >= FEWEST_QUERIES
-        and all(tensor.is_aligned and tensor.buffer.numel() for tensor in problem.tensors.values())
-    )
-
-
-HOPPER = Variant("hopper", lambda problem: _kernels(Space.of(problem)), _launch, supports=_supports)
+HOPPER = Variant("hopper", lambda problem: _kernels(Space.of(problem)), _launch, supports=suits_gluon)

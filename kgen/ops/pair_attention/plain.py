@@ -13,12 +13,12 @@ import torch
 from kgen.autotune import Buffer, Variant, autotune, heuristics
 from kgen.autotune.compat import processor_count
 from kgen.ops.attention.layout import Strided
+from kgen.ops.attention.plain import terms_for
 from kgen.ops.kernels import Arguments, ceil_div, generated
 from kgen.ops.pair_attention import configs
 from kgen.ops.pair_attention.configs import Space
 from kgen.ops.pair_attention.problems import MOST_SHARERS, PairProblem, as_table
 from kgen.primitives.attention.scores import Rules
-from kgen.primitives.attention.weights import TERM_ROWS, TERMS
 from kgen.primitives.tiles import VECTOR, tag
 
 REPACK_SIDE, MERGE_TILE = 32, 1024
@@ -107,10 +107,9 @@ def _launch_forward(place: Place, problem: PairProblem, repack: Any, online: Any
 def _launch_backward(
     place: Place, problem: PairProblem, repack: Any, dq: Any, dkv: Any, dbias: Any, merge: Any
 ) -> None:
-    pitch = ceil_div(problem.queries, TERM_ROWS.value) * TERM_ROWS.value
-    shared = problem.arguments("q", "k", "v", "do")
-    shared |= {"terms": Buffer((problem.groups, TERMS.value, pitch), torch.float32), "rules": place(problem, repack)}
-    dq[lambda meta: (problem.groups * pitch // meta["ROWS"],)](
+    terms = terms_for(problem)
+    shared = problem.arguments("q", "k", "v", "do") | {"terms": terms, "rules": place(problem, repack)}
+    dq[lambda meta: (problem.groups * terms.shape[-1] // meta["ROWS"],)](
         **problem.arguments("gate", "dout", "out", "lse", "lse_rest", "dq", "dgate") | shared
     )
     dkv[lambda meta: (problem.groups * ceil_div(problem.keys, meta["KEYS"]),)](**problem.arguments("dk", "dv") | shared)
