@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from kgen.integrations.switch import disable, enable, report
     from kgen.modes import NotTunedError, configure
     from kgen.ops.attention.functions import attention
+    from kgen.ops.cross_entropy.functions import cross_entropy
     from kgen.ops.pair_attention.block import GateAttention, gate_attention
     from kgen.ops.pair_attention.functions import pair_attention
     from kgen.ops.quantize_float8.functions import quantize_float8
@@ -21,6 +22,7 @@ __all__ = [
     "NotTunedError",
     "attention",
     "configure",
+    "cross_entropy",
     "disable",
     "enable",
     "explain",
@@ -41,6 +43,7 @@ _MODULES = {
     "NotTunedError": "kgen.modes",
     "attention": "kgen.ops.attention.functions",
     "configure": "kgen.modes",
+    "cross_entropy": "kgen.ops.cross_entropy.functions",
     "disable": "kgen.integrations.switch",
     "enable": "kgen.integrations.switch",
     "explain": "kgen.ops.registry",

@@ -67,7 +67,11 @@ CALLS = {
     "method": (lambda x: x.softmax(-1), "softmax"),
     "module": (nn.Softmax(0), "softmax"),
     "log_softmax": (nn.LogSoftmax(1), "log_softmax"),
-    "cross_entropy": (lambda x: functional.cross_entropy(x, x.detach().argmin(1)), "log_softmax"),
+    "cross_entropy": (lambda x: functional.cross_entropy(x, x.detach().argmin(1)), "cross_entropy"),
+    "CrossEntropyLoss": (
+        lambda x: nn.CrossEntropyLoss(x.detach()[0, :, 0].abs(), None, 1, None, "none")(x, x.argmin(1)),
+        "cross_entropy",
+    ),
     "logsumexp": (lambda x: x.logsumexp((0, 2), keepdim=True), "logsumexp"),
     "rms_norm": (lambda x: functional.rms_norm(x, (3, 8), x[0]), "rms_norm"),
     "RMSNorm": (nn.RMSNorm(8, elementwise_affine=False), "rms_norm"),
@@ -92,6 +96,31 @@ def test_existing_calls_go_to_kgen_with_their_gradients(call, untuned):
     assert not went("torch")
 
 
+@pytest.mark.parametrize(
+    "only, smoothing, soft, reason",
+    [("log_softmax", 0, False, ""), (None, 0.1, False, "label smoothing"), (None, 0, True, "class indices")],
+)
+def test_a_loss_that_stays_with_torch_still_sends_its_log_softmax(only, smoothing, soft, reason, untuned):
+    x = randn(2, 3, 8)
+    loss = partial(functional.cross_entropy, target=x.softmax(1) if soft else x.argmin(1), label_smoothing=smoothing)
+    wanted = with_gradient(loss, x)
+    with kgen.enable(only, force=True):
+        torch.testing.assert_close(with_gradient(loss, x), wanted)
+    assert went("kgen") == {"log_softmax": 1, "log_softmax.backward": 1} and reason in reasons()
+
+
+def test_a_weighted_loss_is_compared_on_its_own_labels_and_refuses_what_torch_does(timings):
+    x, weight = randn(6, 5), randn(5).abs()
+    loss = partial(functional.cross_entropy, target=x.argmin(1), weight=weight)
+    wanted = with_gradient(loss, x)
+    timings.update(kgen=(1, 1), torch=(9, 9))
+    with kgen.enable("cross_entropy"):
+        torch.testing.assert_close(with_gradient(loss, x), wanted)
+        assert went("kgen") == {"cross_entropy": 1}
+        with pytest.raises(RuntimeError, match="Half"):
+            loss(x, weight=weight.half())
+
+
 def test_multihead_attention_under_autocast_and_a_wider_weight_keep_torchs_dtypes(untuned):
     layer, norm, x = nn.MultiheadAttention(16, 2, device=DEVICE), nn.RMSNorm(16, device=DEVICE), randn(5, 1, 16)
 
@@ -99,12 +128,13 @@ def test_multihead_attention_under_autocast_and_a_wider_weight_keep_torchs_dtype
         with torch.autocast(DEVICE, torch.bfloat16):
             y = layer(x, x, x, need_weights=False)[0]
             inside = [y, norm(y), y.softmax(-1), y.logsumexp(-1)]
+            inside.append(functional.cross_entropy(y[:, 0], x[:, 0].argmax(1), x[0, 0].abs()))
         return [*inside, norm(y), y.half().log_softmax(-1, torch.float32)]
 
     wanted = run()
     with kgen.enable(force=True):
         torch.testing.assert_close(run(), wanted, rtol=0.03, atol=0.03)
-    assert set(went("kgen")) == {"attention", "rms_norm", "softmax", "logsumexp", "log_softmax"}
+    assert set(went("kgen")) == {"attention", "rms_norm", "softmax", "logsumexp", "log_softmax", "cross_entropy"}
 
 
 def test_disable_and_nested_blocks_restore_the_dispatcher(untuned):

@@ -41,6 +41,7 @@ import sys, torch, kgen
 from kgen.autotune import compat
 compat.deterministic, q = lambda: True, torch.ones(1, 1, 2, 8)
 kgen.attention(q, q, q), kgen.softmax(q), kgen.rms_norm(q, 8), kgen.quantize_float8(q), kgen.sample(q[0, 0])
+kgen.cross_entropy(q, q.argmax(1))
 print({"sympy", "torch._dynamo"} & set(sys.modules))
 """
     assert python("-c", script, env={"TRITON_INTERPRET": "1"}).stdout == "set()\n"

@@ -43,6 +43,7 @@ DIFFERENTIABLE = {
     "softmax": lambda x, w: kgen.softmax(x, 0, scale=0.5, mask=w),
     "log_softmax": lambda x, w: kgen.log_softmax(x * w),
     "logsumexp": lambda x, w: kgen.logsumexp(x * w, 0),
+    "cross_entropy": lambda x, w: kgen.cross_entropy(x * w, x.argmax(1), w.detach().abs(), ignore_index=3),
     "rms_norm": lambda x, w: kgen.rms_norm(x, x.shape[-1], w, 1e-5, residual=x * 2),
     "attention": attention,
     "pair_attention": pair_attention,

@@ -131,4 +131,4 @@ def test_a_model_that_asks_for_sdpa_trains_along_torchs_loss_curve(launches):
     with kgen.enable(force=True):
         torch.testing.assert_close(losses(), wanted, rtol=2e-3, atol=0)
     assert wanted[-1] < 0.9 * wanted[0]
-    assert {"attention", "attention.backward", "log_softmax", "log_softmax.backward"} <= set(launches)
+    assert {"attention", "attention.backward", "cross_entropy", "cross_entropy.backward"} <= set(launches)

@@ -145,7 +145,7 @@ def test_an_8b_model_is_covered_by_few_jobs(derive):
         assert bucket("attention", (1, 32, 8, n, n, 128), is_causal=True) in serving
         assert bucket("attention", (1, 32, 8, 1, n, 128)) in serving
         assert bucket("attention.backward", (1, 32, 8, n, n, 128), is_causal=True) in training
-        assert bucket("log_softmax.backward", (n, 128256), torch.float32) in training
+        assert bucket("cross_entropy.backward", (n, 128256), torch.float32) in training
     assert bucket("softmax", (1, 128256)) in serving
 
 

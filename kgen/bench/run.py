@@ -13,13 +13,13 @@ from kgen.autotune import Operator, Workload
 from kgen.autotune.ahead import Job, in_processes, precompile, worth_processes
 from kgen.autotune.compat import INTERPRETING
 from kgen.autotune.device import default_device, identify
-from kgen.bench import attention, pair_attention, quantize_float8, rms_norm, sample, softmax
+from kgen.bench import attention, cross_entropy, pair_attention, quantize_float8, rms_norm, sample, softmax
 from kgen.bench.lineup import Lineup, usual_lineup
 from kgen.bench.measure import host_times, measure
 from kgen.bench.results import Report, summarise
 from kgen.ops.registry import portable_finder
 
-_FAMILIES = softmax, attention, pair_attention, rms_norm, quantize_float8, sample
+_FAMILIES = softmax, cross_entropy, attention, pair_attention, rms_norm, quantize_float8, sample
 LINEUPS = {name: lineup for family in _FAMILIES for name, lineup in family.LINEUPS.items()}
 # What a warming process may take: its CUDA context, and several tensors of the largest input's size.
 CONTEXT_BYTES, TENSORS_PER_PROCESS = 1 << 30, 3

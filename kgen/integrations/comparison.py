@@ -17,6 +17,7 @@ from kgen.autotune.signature import remember
 from kgen.autotune.source import digest
 from kgen.autotune.timing import Stopwatch
 from kgen.cache.records import Key, Record, Trial
+from kgen.integrations.overrides import Override
 
 REPEATS = 11
 # A tie, within the noise of the timings, stays with torch.
@@ -41,7 +42,12 @@ def recorded(key: Key) -> Record | None:
 
 
 def compare(
-    key: Key, task: OperatorTask, aten_op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], with_backward: bool
+    key: Key,
+    task: OperatorTask,
+    override: Override,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    with_backward: bool,
 ) -> Record:
     """kgen must take less of the GPU's time, which is all that counts in a CUDA graph, and less with the host's too."""
     device = task.device
@@ -53,7 +59,7 @@ def compare(
         # Activation checkpointing counts what is saved, and would not find these the second time.
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
-        step = _step(aten_op, args, kwargs, device, with_backward)
+        step = _step(override, args, kwargs, device, with_backward)
         runs = {side: partial(step, side) for side in ("kgen", "torch")}
         stopwatch = Stopwatch(device)
         for run in runs.values():
@@ -77,21 +83,27 @@ def compare(
 
 
 def _step(
-    aten_op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device, with_backward: bool
+    override: Override, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device, with_backward: bool
 ) -> Callable[[str], None]:
     """A call on random stand-ins for the tensors, through the dispatcher as the program's own calls go."""
     generator = torch.Generator(device).manual_seed(0)
-    given = [
-        random_tensor(with_narrow_gaps(buffer_of(one)), generator) if torch.is_tensor(one) else one for one in args
+
+    def stand_in(one: Any) -> Any:
+        is_drawn = torch.is_tensor(one) and one.dtype != torch.int64  # labels are in range, and their spread matters
+        return random_tensor(with_narrow_gaps(buffer_of(one)), generator) if is_drawn else one
+
+    given = [*map(stand_in, args)]
+    places = [
+        place
+        for place, one in enumerate(args)
+        if torch.is_tensor(one) and (place < override.trained or one.requires_grad)
     ]
-    # The first three are the ones that training always wants gradients of. A mask comes later.
-    places = [place for place, one in enumerate(args) if torch.is_tensor(one) and (place < 3 or one.requires_grad)]
     leaves = [given[place].requires_grad_() for place in places] if with_backward else []
     incoming: list[Tensor] = []
 
     def step(side: str) -> None:
         with modes.taking(side):
-            out = aten_op(*given, **kwargs)
+            out = override.aten_op(*given, **kwargs)
             if leaves:
                 incoming[:] = incoming or [torch.randn_like(out)]
                 torch.autograd.grad(out, leaves, incoming)

@@ -8,12 +8,15 @@ from torch import Tensor
 from torch.backends import cuda
 
 from kgen.autotune import Operator
-from kgen.ops import attention, rms_norm
+from kgen.ops import attention, cross_entropy, rms_norm
+from kgen.ops.arguments import autocast_dtype
 from kgen.ops.attention.functions import attention as attend
+from kgen.ops.cross_entropy.functions import loss_of
 from kgen.ops.rms_norm.functions import rms_norm as normalise
 from kgen.ops.softmax import operators as softmax
 
 aten = torch.ops.aten
+REDUCTIONS = dict(enumerate(["none", "mean", "sum"]))
 
 
 class Override(NamedTuple):
@@ -26,6 +29,8 @@ class Override(NamedTuple):
     composite: Callable[..., Tensor] | None = None
     """For an op that torch has no derivative for, since it is made of others: kgen's function, with its autograd."""
     operator_arguments: Callable[..., Sequence[Any]] = lambda *args: args
+    trained: int = 3
+    """Training wants the gradients of the tensors among so many first arguments."""
 
     @property
     def run(self) -> Callable[..., Tensor]:
@@ -40,6 +45,21 @@ def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> tuple[Any, .
     if not x.is_floating_point():
         raise TypeError(f"the input is {x.dtype}")
     return x, tuple(dim), keepdim
+
+
+def _cross_entropy(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> tuple[Any, ...]:
+    if label_smoothing:
+        raise ValueError("it has label smoothing")
+    if weight is not None and weight.dtype != x.dtype and not autocast_dtype(x):
+        raise TypeError("the weight's dtype is not the input's, which torch refuses")
+    return cross_entropy.operator_arguments(x, target, weight, ignore_index, REDUCTIONS.get(reduction))
 
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> tuple[Any, ...]:
@@ -80,6 +100,14 @@ OVERRIDES = [
         lambda dy, y, dim, dtype: (y, dy, dim, dtype),
     ),
     Override("logsumexp", aten.logsumexp.default, softmax.LOGSUMEXP, _logsumexp),
+    Override(
+        "cross_entropy",
+        aten.cross_entropy_loss.default,
+        cross_entropy.CROSS_ENTROPY,
+        _cross_entropy,
+        loss_of,
+        trained=1,
+    ),
     Override("rms_norm", aten.rms_norm.default, rms_norm.RMS_NORM, _rms_norm, normalise, rms_norm.operator_arguments),
     Override(
         "attention",

@@ -111,7 +111,7 @@ class Router:
                     return "torch", "it was first met while a CUDA graph was captured", False
                 if (mode := modes.current()) != "tune":
                     raise ValueError(f"the mode is {mode}; run this program once with KGEN_MODE=tune")
-                record = comparison.compare(key, task, override.aten_op, args, kwargs, with_backward)
+                record = comparison.compare(key, task, override, args, kwargs, with_backward)
             answer = "kgen" if record.variant == "kgen" else "torch", record.tuned_on.rpartition(": ")[2]
         except (ValueError, RuntimeError) as error:  # such as a lack of memory, which torch's own call may not meet
             answer = "torch", f"not compared: {describe_error(error)}"

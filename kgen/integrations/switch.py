@@ -71,13 +71,13 @@ _SWITCH = _Switch()
 
 
 def enable(only: Iterable[str] | None = None, *, force: bool = False) -> AbstractContextManager[None]:
-    """Sends torch's softmax, log_softmax, logsumexp, rms_norm and attention to kgen, on every thread.
+    """Sends torch's softmax, log_softmax, logsumexp, cross_entropy, rms_norm and attention to kgen, on every thread.
 
     It takes effect at once. As a context manager it ends with the block. It also lets Hugging Face models take
     `attn_implementation="kgen"`.
 
     Args:
-        only: Some of those five names.
+        only: Some of those names.
         force: Take every call that kgen supports. Otherwise a bucket on which torch measures faster stays with torch.
     """
     names = FUNCTIONS if only is None else [only] if isinstance(only, str) else only

@@ -64,11 +64,11 @@ def model_workloads(
         ]
         found: dict[Hashable, Job] = {}
         for dtype in dtypes or [_dtype(whole, main)]:
-            # Logits are often converted to fp32 before their softmax.
+            # Logits are often converted to fp32 first.
             jobs = (
                 Job(operator_named(name), Workload(shape, each, options=options))
                 for name, shape, options in calls
-                for each in ((dtype, torch.float32) if "softmax" in name else (dtype,))
+                for each in ((dtype, torch.float32) if "attention" not in name else (dtype,))
             )
             add_new_buckets(found, jobs)
         return list(found.values())
@@ -128,7 +128,7 @@ def _calls(config: Config, batch: int, max_length: int | None, training: bool) -
         vocabulary = _count(config, "vocab_size")
         yield from (Call(name, (batch, vocabulary), {}) for name in ("softmax", "log_softmax"))
         if training:
-            for name in "log_softmax", "log_softmax.backward":
+            for name in "cross_entropy", "cross_entropy.backward":
                 yield from (Call(name, (batch * length, vocabulary), {}) for length in lengths)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from kgen.autotune import Buffer, Variant, autotune, heuristics
 from kgen.autotune.compat import INTERPRETING
-from kgen.ops.kernels import generated
+from kgen.ops.kernels import Arguments, generated
 from kgen.ops.rows import configs
 from kgen.ops.rows.configs import Space
 from kgen.ops.rows.problem import RowProblem
@@ -16,45 +16,47 @@ from kgen.ops.rows.problem import RowProblem
 # Polls before a shared kernel does its neighbours' work: about 0.1 ms. The interpreter runs one program at a time.
 PATIENCE = 1 if INTERPRETING else 128
 
+Decorator = Callable[[Any], Any]
 
-def _blocks(problem: RowProblem, arguments: dict[str, Any]) -> int:
+
+def _blocks(problem: RowProblem, arguments: Arguments) -> int:
     return problem.rows.shape.block_count(arguments["ROWS"])
 
 
-def _launch_by_rows(problem: RowProblem, kernel: Any) -> None:
+def _launch_by_rows(problem: RowProblem, kernel: Any) -> Arguments:
     rows = problem.rows
-    kernel[lambda meta: (_blocks(problem, meta),)](**problem.inputs, **problem.targets, shape=rows.shape)
+    return kernel[lambda meta: (_blocks(problem, meta),)](**problem.inputs, **problem.targets, shape=rows.shape)
 
 
-def _launch_split(problem: RowProblem, reduce: Any, write: Any) -> None:
+def _launch_split(problem: RowProblem, reduce: Any, write: Any) -> Arguments:
     rows = problem.rows
     chosen = reduce[lambda meta: (_blocks(problem, meta) * meta["PARTS"],)](**problem.inputs, shape=rows.shape)
     per_row = problem.per_row
     same = ("partials", "ROWS", "PARTS", "num_warps") + (() if per_row else ("TILE",))
-    write[(_blocks(problem, chosen) * (1 if per_row else chosen["PARTS"]),)](
+    return write[(_blocks(problem, chosen) * (1 if per_row else chosen["PARTS"]),)](
         **problem.inputs, **problem.targets, shape=rows.shape, **{name: chosen[name] for name in same}
     )
 
 
-def _launch_shared(problem: RowProblem, kernel: Any) -> None:
+def _launch_shared(problem: RowProblem, kernel: Any) -> Arguments:
     rows = problem.rows
-    kernel[lambda meta: (_blocks(problem, meta) * meta["slots"].shape[1],)](
+    return kernel[lambda meta: (_blocks(problem, meta) * meta["slots"].shape[1],)](
         **problem.inputs, **problem.targets, shape=rows.shape, patience=PATIENCE
     )
 
 
-def _partials(dtype: torch.dtype, arguments: dict[str, Any]) -> Buffer:
+def _partials(dtype: torch.dtype, arguments: Arguments) -> Buffer:
     accumulator = torch.promote_types(dtype, torch.float32)
     return Buffer((arguments["shape"].row_count(), 2, arguments["PARTS"]), accumulator)
 
 
-def _slots(arguments: dict[str, Any]) -> Buffer:
+def _slots(arguments: Arguments) -> Buffer:
     shape = arguments["shape"]
     return Buffer((shape.row_count(), -(-shape.row_length() // arguments["TILE"])), torch.int64, zeroed=True)
 
 
 @cache
-def _decorated(space: Space, schedule: str) -> list[Any]:
+def _decorated(space: Space, schedule: str, around_write: Decorator) -> list[Any]:
     """The schedule's kernels under the configs that suit a bucket, or none if no config does."""
     if not (offered := getattr(configs, schedule)(space)):
         return []
@@ -67,23 +69,23 @@ def _decorated(space: Space, schedule: str) -> list[Any]:
     tuned = autotune(offered, key=[])
     if schedule == "split":
         with_partials = heuristics({"partials": partial(_partials, space.dtype)})
-        return [tuned(with_partials(kernel("split_reduce"))), kernel("split_write")]
+        return [tuned(with_partials(kernel("split_reduce"))), around_write(kernel("split_write"))]
     if schedule == "shared":
-        return [tuned(heuristics({"slots": _slots})(kernel("shared")))]
-    return [tuned(kernel(schedule))]
+        return [tuned(heuristics({"slots": _slots})(around_write(kernel("shared"))))]
+    return [tuned(around_write(kernel(schedule)))]
 
 
-def _variant(inner: bool, schedule: str, launch: Callable[..., None]) -> Variant:
+def _variant(inner: bool, schedule: str, around_write: Decorator) -> Variant:
     def kernels(problem: RowProblem) -> list[Any]:
-        return _decorated(Space.of(problem), schedule)
+        return _decorated(Space.of(problem), schedule, around_write)
 
-    name = f"{'inner' if inner else 'non_inner'}_{schedule}"
+    name, launch = f"{'inner' if inner else 'non_inner'}_{schedule}", _LAUNCHES[schedule]
     return Variant(
         name, kernels, launch, supports=lambda problem: problem.rows.inner == inner and bool(kernels(problem))
     )
 
 
-_LAUNCHES: dict[str, Callable[..., None]] = {
+_LAUNCHES: dict[str, Callable[..., Any]] = {
     "one_tile": _launch_by_rows,
     "split": _launch_split,
     "online": _launch_by_rows,
@@ -91,6 +93,9 @@ _LAUNCHES: dict[str, Callable[..., None]] = {
 }
 
 
-def variants(*schedules: str) -> list[Variant]:
-    """The first that supports a problem is its best guess."""
-    return [_variant(inner, schedule, _LAUNCHES[schedule]) for inner in (True, False) for schedule in schedules]
+def variants(*schedules: str, around_write: Decorator = lambda kernel: kernel) -> list[Variant]:
+    """The first that supports a problem is its best guess. Each launch returns the arguments of the kernel that writes.
+
+    `around_write` decorates that kernel, for a target that depends on the config.
+    """
+    return [_variant(inner, schedule, around_write) for inner in (True, False) for schedule in schedules]

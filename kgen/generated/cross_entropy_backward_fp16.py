@@ -1,0 +1,237 @@
+# Rendered from kgen/templates/cross_entropy_backward.py.jinja by `kgen generate`. Do not edit.
+"""dx = (softmax(x) - one_hot(label)) * weight[label] * dy / divisor along a row, for float16 x.
+
+The softmax is computed afresh, so the forward pass keeps nothing but its input.
+"""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives import classes, exchange, online, tiles
+from kgen.primitives.rounding import narrowed
+
+
+@triton.jit
+def read(x, labels, dy, totals, tile, EVICT: tl.constexpr):
+    rows = tile.rows
+    scores = tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT)
+    label, counts, share = classes.load(labels, rows)
+    incoming = tl.load(tiles.row_pointers(dy, rows), rows.live).to(tl.float32) / tl.load(totals + 1)
+    return scores.to(tl.float32), label - rows.head, tl.where(counts, share * incoming, 0.0)
+
+
+@triton.jit
+def fold(stats, values):
+    return online.fold(stats, values[0])
+
+
+@triton.jit
+def write(out, tile, values, stats):
+    scores, column, scale = values
+    top, total = stats
+    dx = online.exp(scores - top) * (scale / online.nan_if_infinite(total))
+    dx = tl.where(tile.position[0] == column, dx - scale, dx)
+    tl.store(tiles.pointers(out, tile), narrowed(dx, tl.float16), tile.live, eviction_policy="evict_first")
+
+
+@triton.jit
+def cross_entropy_backward_inner_one_tile_fp16(
+    x, labels, dy, totals, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, labels, dy, totals, tile, "")
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, labels, dy, totals, ends, "")
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
+    write(out, tile, values, stats)
+    if x.PEELED:
+        write(out, ends, end_values, stats)
+
+
+@triton.jit
+def cross_entropy_backward_inner_online_fp16(
+    x, labels, dy, totals, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A program walks its rows with running statistics, then again to write them."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = online.empty(ROWS, tl.float32)
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, labels, dy, totals, ends, "")
+    for index in range(count):
+        stats = fold(stats, read(x, labels, dy, totals, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+    if x.PEELED:
+        stats = fold(stats, end_values)
+        write(out, ends, end_values, stats)
+    # Backwards, because what was read last is still in L2.
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
+        write(out, tile, read(x, labels, dy, totals, tile, "evict_first"), stats)
+
+
+@triton.jit
+def cross_entropy_backward_inner_split_reduce_fp16(
+    x, labels, dy, totals, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = online.empty(ROWS, tl.float32)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, labels, dy, totals, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def cross_entropy_backward_inner_split_write_fp16(
+    x, labels, dy, totals, out, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    # All of it runs backwards, because what the first launch read last is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tiles.locate(program // PARTS, shape, x, ROWS)
+    part = program % PARTS
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, labels, dy, totals, ends, "")
+    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    if x.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, ends, end_values, stats)
+    count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
+        write(out, tile, read(x, labels, dy, totals, tile, "evict_first"), stats)
+
+
+@triton.jit
+def cross_entropy_backward_non_inner_one_tile_fp16(
+    x, labels, dy, totals, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, labels, dy, totals, tile, "")
+    stats = fold(None, values)
+    write(out, tile, values, stats)
+
+
+@triton.jit
+def cross_entropy_backward_non_inner_online_fp16(
+    x, labels, dy, totals, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A program walks its rows with running statistics, then again to write them."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = online.empty(ROWS, tl.float32)
+    for index in range(count):
+        stats = fold(stats, read(x, labels, dy, totals, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+    # Backwards, because what was read last is still in L2.
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
+        write(out, tile, read(x, labels, dy, totals, tile, "evict_first"), stats)
+
+
+@triton.jit
+def cross_entropy_backward_non_inner_split_reduce_fp16(
+    x, labels, dy, totals, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = online.empty(ROWS, tl.float32)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, labels, dy, totals, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def cross_entropy_backward_non_inner_split_write_fp16(
+    x, labels, dy, totals, out, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    # All of it runs backwards, because what the first launch read last is still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    rows = tiles.locate(program // PARTS, shape, x, ROWS)
+    part = program % PARTS
+    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
+    for step in range(count):
+        tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
+        write(out, tile, read(x, labels, dy, totals, tile, "evict_first"), stats)
+
+
+@triton.jit(do_not_specialize=["patience"])
+def cross_entropy_backward_inner_shared_fp16(
+    x, labels, dy, totals, out, slots, shape, patience,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+):
+    """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
+    parts = tiles.tile_count(shape, TILE)
+    rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
+    part = tl.program_id(0) % parts
+    tile = tiles.tile_of(rows, shape, part, TILE)
+    values = read(x, labels, dy, totals, tile, "")
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, labels, dy, totals, ends, "")
+    exchange.publish(slots, rows, parts, part, fold(None, values))
+    seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
+    if missing:
+        # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
+        for other in range(parts):
+            theirs = read(x, labels, dy, totals, tiles.tile_of(rows, shape, other, TILE), "")
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
+        seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
+        if not RELOAD:
+            values = read(x, labels, dy, totals, tile, "")  # cheaper than registers for two tiles
+    if RELOAD:  # from cache, which frees the registers during the wait
+        values = read(x, labels, dy, totals, tile, "evict_first")
+    stats = online.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    if x.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, ends, end_values, stats)
+    write(out, tile, values, stats)
+
+
+@triton.jit(do_not_specialize=["patience"])
+def cross_entropy_backward_non_inner_shared_fp16(
+    x, labels, dy, totals, out, slots, shape, patience,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+):
+    """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
+    parts = tiles.tile_count(shape, TILE)
+    rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
+    part = tl.program_id(0) % parts
+    tile = tiles.tile_of(rows, shape, part, TILE)
+    values = read(x, labels, dy, totals, tile, "")
+    exchange.publish(slots, rows, parts, part, fold(None, values))
+    seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
+    if missing:
+        # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
+        for other in range(parts):
+            theirs = read(x, labels, dy, totals, tiles.tile_of(rows, shape, other, TILE), "")
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
+        seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
+        if not RELOAD:
+            values = read(x, labels, dy, totals, tile, "")  # cheaper than registers for two tiles
+    if RELOAD:  # from cache, which frees the registers during the wait
+        values = read(x, labels, dy, totals, tile, "evict_first")
+    stats = online.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    write(out, tile, values, stats)

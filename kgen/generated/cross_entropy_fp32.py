@@ -1,0 +1,172 @@
+# Rendered from kgen/templates/cross_entropy.py.jinja by `kgen generate`. Do not edit.
+"""weight[label] * (logsumexp(x) - x[label]) of a row, for float32 x, and the sum of those.
+
+The log-probabilities are never stored. Each program leaves the sums of its losses and weights for a last launch to add,
+so the result does not depend on the order in which programs run.
+"""
+
+import triton
+import triton.language as tl
+
+from kgen.primitives import classes, exchange, online, tiles
+from kgen.primitives.rounding import narrowed
+
+
+@triton.jit
+def read(x, tile, EVICT: tl.constexpr):
+    return tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT).to(tl.float32)
+
+
+@triton.jit
+def fold(stats, scores):
+    return online.fold(stats, scores)
+
+
+@triton.jit
+def write(losses, sums, logits, labels, rows, stats):
+    """`logits` is x again, of which the label's one is still in cache."""
+    top, total = stats
+    label, counts, share = classes.load(labels, rows)
+    score = tl.load(tiles.row_pointers(logits, rows) + tiles.offset((label,), logits.reduced_strides), counts)
+    loss = tl.where(counts, share * ((top - score.to(tl.float32)) + tl.log(online.nan_if_infinite(total))), 0.0)
+    if losses is not None:
+        tl.store(tiles.row_pointers(losses, rows), narrowed(loss, losses.ptr.dtype.element_ty), rows.live)
+    if len(loss.shape) > 0:
+        loss, share = tl.sum(loss), tl.sum(share)
+    tl.store(sums + 2 * tl.program_id(0).to(tl.int64), loss)
+    tl.store(sums + 2 * tl.program_id(0).to(tl.int64) + 1, share)
+
+
+@triton.jit(debug=True, do_not_specialize=["count", "is_mean"])  # without `debug`, the assertion would be left out
+def cross_entropy_total_fp32(sums, count, is_mean, out, totals, DEPTH: tl.constexpr):
+    """One program adds the [count, 2] sums. `totals` gets that of the losses, and what it is divided by."""
+    both = tl.zeros([DEPTH, 2], tl.float32)
+    for start in range(0, count, DEPTH):
+        block = start + tl.arange(0, DEPTH)[:, None].to(tl.int64)
+        both += tl.load(sums + 2 * block + tl.arange(0, 2)[None, :], block < count, 0.0)
+    loss, weights = tl.split(tl.sum(both, 0))
+    assert weights != classes.STRAY, "kgen.cross_entropy: a target is neither a class nor ignore_index"
+    divisor = tl.where(is_mean != 0, weights, 1.0)
+    tl.store(totals, loss)
+    tl.store(totals + 1, divisor)
+    if out is not None:
+        tl.store(out, narrowed(loss / divisor, out.dtype.element_ty))
+
+
+@triton.jit
+def cross_entropy_inner_one_tile_fp32(
+    x, losses, sums, logits, labels, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, tile, "")
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+        stats = fold(fold(None, end_values), values)
+    else:
+        stats = fold(None, values)
+    write(losses, sums, logits, labels, rows, stats)
+
+
+@triton.jit
+def cross_entropy_inner_online_fp32(
+    x, losses, sums, logits, labels, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A program walks its rows with running statistics."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = online.empty(ROWS, tl.float32)
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+    for index in range(count):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+    if x.PEELED:
+        stats = fold(stats, end_values)
+    write(losses, sums, logits, labels, rows, stats)
+
+
+@triton.jit
+def cross_entropy_inner_split_reduce_fp32(
+    x, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = online.empty(ROWS, tl.float32)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def cross_entropy_inner_split_write_fp32(
+    x, losses, sums, logits, labels, partials, shape,
+    ROWS: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    if x.PEELED:
+        stats = fold(stats, end_values)
+    write(losses, sums, logits, labels, rows, stats)
+
+
+@triton.jit
+def cross_entropy_non_inner_one_tile_fp32(
+    x, losses, sums, logits, labels, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A tile holds whole rows, so each input is read once."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, 0, TILE)
+    values = read(x, tile, "")
+    stats = fold(None, values)
+    write(losses, sums, logits, labels, rows, stats)
+
+
+@triton.jit
+def cross_entropy_non_inner_online_fp32(
+    x, losses, sums, logits, labels, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """A program walks its rows with running statistics."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    count = tiles.tile_count(shape, TILE)
+    stats = online.empty(ROWS, tl.float32)
+    for index in range(count):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+    write(losses, sums, logits, labels, rows, stats)
+
+
+@triton.jit
+def cross_entropy_non_inner_split_reduce_fp32(
+    x, partials, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
+    part = tl.program_id(0) % PARTS
+    stats = online.empty(ROWS, tl.float32)
+    for index in range(part, tiles.tile_count(shape, TILE), PARTS):
+        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+    exchange.save_part(partials, rows, part, stats, PARTS)
+
+
+@triton.jit
+def cross_entropy_non_inner_split_write_fp32(
+    x, losses, sums, logits, labels, partials, shape,
+    ROWS: tl.constexpr, PARTS: tl.constexpr,
+):
+    """The second launch merges the parts' statistics, and writes."""
+    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
+    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    write(losses, sums, logits, labels, rows, stats)
