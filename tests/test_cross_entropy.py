@@ -140,7 +140,8 @@ def test_a_label_that_is_no_class_is_an_error(label, reduction):
 import torch, kgen
 torch.use_deterministic_algorithms(True)
 x, target = torch.randn(3, 5, device="{DEVICE}"), torch.tensor([1, {label}, 2], device="{DEVICE}")
-print(kgen.cross_entropy(x, target, reduction="{reduction}"))
+kgen.cross_entropy(x, target, reduction="{reduction}")
+torch.get_device_module(x.device).synchronize()
 """
     result = python("-c", script, check=False)
     assert result.returncode and "a target is neither a class nor ignore_index" in result.stdout + result.stderr

@@ -19,6 +19,8 @@ MOST_WARPS = 32
 LARGEST_TILE = 32768
 # Rows across memory: 32 of them fill 64 bytes or more. Wider tiles spend their gain on reducing across warps.
 CROSSWISE_ROWS = 32
+# So many keep the GPU busy with programs of one warp, which reduce without shared memory.
+ROWS_FOR_LONE_WARPS = 32768
 # A shared row is of use only while all its programs run at once, and each of them reads every part's statistics.
 MOST_SHARED_PARTS, MOST_SHARED_SLOTS = 128, 1024
 
@@ -84,10 +86,15 @@ def online(space: Space) -> list[Config]:
         shapes = [(2 * depth, 16), (depth, 32)]
     elif space.crosswise:
         shapes = [(depth, 16), (depth, 8), (depth // 2, 4)]
+    elif space.per_row and space.vectorised:  # no second pass wants the rows in L2, so many may be under way
+        shapes = [(depth, 16), (depth, 4)]
     else:
         shapes = [(depth, 16), (depth, 32), (depth, 8)] if space.vectorised else [(depth // 2, 16), (depth // 2, 8)]
     tiles = [(depth * WARP * warps // rows, warps) for depth, warps in shapes]
-    return [Config({"ROWS": rows, "TILE": tile}, num_warps=warps) for tile, warps in tiles if tile < space.n][:2]
+    configs = [Config({"ROWS": rows, "TILE": tile}, num_warps=warps) for tile, warps in tiles if tile < space.n][:2]
+    if space.crosswise and space.run >= 2 * rows and space.rows >= ROWS_FOR_LONE_WARPS and depth < space.n:
+        configs.append(Config({"ROWS": 2 * rows, "TILE": depth}, num_warps=1))
+    return configs
 
 
 def split(space: Space) -> list[Config]:
