@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from kgen.autotune import compat
+from kgen.autotune.contest import load_error
+from kgen.autotune.miscompiles import Miscompiled
 from kgen.autotune.operator import task_for
 
 ROOT = Path(__file__).parent.parent
@@ -79,6 +81,6 @@ def forced(operator, *args):
     """Each candidate with its result. The interpreter is slow, and takes only the first of each variant."""
     task, seen = task_for(operator, args), set()
     for candidate in task.candidates:
-        if ON_GPU or candidate.variant not in seen:
+        if (ON_GPU or candidate.variant not in seen) and not isinstance(load_error(candidate), Miscompiled):
             seen.add(candidate.variant)
             yield candidate, task.plan(candidate)(args)

@@ -12,6 +12,7 @@ import numpy
 from kgen import modes
 from kgen.autotune import compat
 from kgen.autotune.compat import Grid, Launcher
+from kgen.autotune.miscompiles import refuse_if_miscompiled
 from kgen.autotune.source import with_helpers
 
 Arguments = dict[str, Any]
@@ -54,8 +55,10 @@ class Call:
 
     def load(self) -> Launcher | None:
         """Compiles and loads for the current GPU, and raises if the kernel cannot run there."""
-        binary = self.compile()
-        return None if binary is None else Launcher(binary, flatten=True)
+        if (binary := self.compile()) is None:
+            return None
+        refuse_if_miscompiled(binary)
+        return Launcher(binary, flatten=True)
 
     def launch(self) -> Any:
         """Launches through Triton."""

@@ -5,9 +5,12 @@ import re
 
 import pytest
 import torch
+import triton
 
 from kgen.autotune import Buffer, Workload
 from kgen.autotune.ahead import Job
+from kgen.autotune.contest import load_error
+from kgen.autotune.miscompiles import Miscompiled
 from kgen.autotune.operator_task import OperatorTask
 from kgen.ops.registry import operator_named
 
@@ -56,6 +59,14 @@ def test_compiles_with_wide_loads(name, dtype):
 
 def test_float8_of_one_element_compiles():
     assert Job(operator_named("quantize_float8"), Workload((1,), torch.float16)).task().candidates[0].calls[0].compile()
+
+
+def test_a_miscompiled_config_is_refused_and_its_neighbours_are_not():
+    """Compiled by Triton 3.6, the shared kernel wrote outside its shared memory on an H100."""
+    workload = Workload((1, 2100, 24), torch.float32, options={"weight": "fp32", "reduction": "none"})
+    candidates = Job(operator_named("cross_entropy.backward"), workload).task().candidates
+    errors = {(one.variant, type(error)) for one in candidates if (error := load_error(one))}
+    assert errors == ({("non_inner_shared", Miscompiled)} if triton.__version__.startswith("3.6.") else set())
 
 
 def test_one_binary_takes_any_ignored_index_and_a_sum_or_a_mean():
