@@ -28,7 +28,7 @@ FLOAT8 += [Workload((3, 16411), torch.float32, options={"tensorwise": True})]
 LOGITS = [Workload(shape, torch.bfloat16, options={"per_row": True}) for shape in [(3, 50257), (2, 1000), (5,)]]
 LOSSES = [
     Workload(shape, torch.bfloat16, options={"weight": "fp32", "reduction": "none"})
-    for shape in [(37, 197), (5, 24001), (3, 21, 13, 7), (2, 2100, 24)]
+    for shape in [(37, 197), (5, 24001), (3, 21, 13, 7), (2, 2100, 24), (2, 37, 16411)]
 ]
 WORKLOADS = {
     "cross_entropy": LOSSES,

@@ -23,7 +23,7 @@ VIEWS = {
     "channels last": ((2, 5, 3, 19), lambda x: x.permute(0, 3, 1, 2)),
     "shifted tokens": ((2, 6, 40), lambda x: x[:, :-1].transpose(1, 2)),
     "one row": ((33,), lambda x: x),
-}
+} | ({"pixels for lone warps": ((2, 37, 16411), lambda x: x)} if ON_GPU else {})
 
 
 def labels_for(x, ignored=-100):
@@ -122,6 +122,14 @@ def test_nothing_to_count_is_as_in_torch(shape, reduction):
     assert not dx.any() and (loss.isnan() if reduction == "mean" else not loss.any())
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_ignored_row_has_no_gradient_whatever_comes_to_it(create_graph):
+    x = randn(3, 5).requires_grad_()
+    roots = kgen.cross_entropy(x, labels_for(x), reduction="none").sqrt()
+    (dx,) = torch.autograd.grad(roots.sum(), x, create_graph=create_graph)
+    assert dx[:2].all() and not dx[2].any()
+
+
 def test_the_inputs_are_left_alone_and_are_all_that_is_saved():
     x, saved = randn(6, 40).requires_grad_(), []
     before, target = x.detach().clone(), labels_for(x)
@@ -189,6 +197,14 @@ def test_the_tuner_sees_one_wrong_row_behind_a_bfloat16_mean(monkeypatch):
     assert CROSS_ENTROPY.verify(args, CROSS_ENTROPY.reference(*args)) is None
     (short := target.clone())[0, 0] = -100
     assert "error" in CROSS_ENTROPY.verify(args, CROSS_ENTROPY.reference(x, short, *rest))
+
+
+def test_the_tuner_sees_a_lost_end_of_a_long_gradient():
+    args = Job(CROSS_ENTROPY_BACKWARD, Workload((2, 50257), torch.bfloat16)).task().random_arguments()
+    dx = CROSS_ENTROPY_BACKWARD.reference(*args)
+    assert CROSS_ENTROPY_BACKWARD.verify(args, [dx]) is None
+    dx[:, -15:] = 0
+    assert "error" in CROSS_ENTROPY_BACKWARD.verify(args, [dx])
 
 
 @needs_gpu

@@ -199,6 +199,21 @@ def test_a_vectorised_jacobian(untuned):
     assert went("kgen") == {"rms_norm": 1}
 
 
+@pytest.mark.parametrize("call", ["CrossEntropyLoss", "rms_norm"])
+def test_vmap_over_a_backward_pass(call, untuned):
+    def gradients():
+        out = CALLS[call][0](x)
+        return torch.vmap(lambda dy: torch.autograd.grad(out, x, dy.expand_as(out), retain_graph=True))(
+            x[:, 0].detach()
+        )
+
+    x = randn(2, 3, 8).requires_grad_()
+    wanted = gradients()
+    with kgen.enable(force=True):
+        torch.testing.assert_close(gradients(), wanted)
+    assert went("kgen")[CALLS[call][1]] == 1
+
+
 def test_a_graph_break_does_not_lead_the_compiler_into_kgen(untuned):
     def layers(x):
         for _ in range(2):

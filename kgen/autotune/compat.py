@@ -74,8 +74,9 @@ def forget_dispatch(op: Any) -> None:
 
 
 def is_batched(value: Any) -> bool:
-    """As the gradients of `torch.autograd.grad(is_grads_batched=True)` are."""
-    return isinstance(value, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(value)
+    """As the gradients of `torch.autograd.grad(is_grads_batched=True)` are, or those under `torch.vmap`."""
+    kinds = torch._C._functorch
+    return isinstance(value, torch.Tensor) and (kinds.is_legacy_batchedtensor(value) or kinds.is_batchedtensor(value))
 
 
 def current_gpu() -> int:

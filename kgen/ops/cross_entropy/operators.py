@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kgen.autotune import Buffer, Operator, Workload
-from kgen.ops.arguments import choice, flag
+from kgen.ops.arguments import choice, flag, wrap_dim
 from kgen.ops.cross_entropy import forward, problems, references
 from kgen.ops.rows.variants import variants
 
@@ -24,7 +24,8 @@ def _forward_arguments(
 ) -> tuple[Any, ...]:
     """`weight` is "absent", "native" (the input's dtype) or "fp32". The command line reads `none` as None."""
     x = Buffer(workload.shape, workload.dtype)
-    if workload.dim not in (-1, dim := problems.class_dim(x)):
+    dim = problems.class_dim(x)
+    if workload.dim != -1 and wrap_dim(workload.dim, x.ndim) != dim:  # -1 is the default
         raise ValueError(f"the classes of cross_entropy are in dimension {dim}, not {workload.dim}")
     dtype = choice("weight", weight, {"absent": None, "native": x.dtype, "fp32": torch.float32})
     return (
@@ -64,4 +65,5 @@ CROSS_ENTROPY_BACKWARD = Operator(
     arguments=_backward_arguments,
     sample=references.corners,
     condition=references.make_labels,
+    verify=references.backward_fault,
 )

@@ -45,7 +45,7 @@ def forward(
 
 def backward(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, dy: Tensor, totals: Tensor) -> Tensor:
     log_probabilities, is_kept, label, share = _rows(x, target, weight, ignore_index)
-    scale = (share * dy.unsqueeze(class_dim(x))) / totals[1].where(is_kept, 1)
+    scale = share * dy.unsqueeze(class_dim(x)).where(is_kept, 0) / totals[1].where(is_kept, 1)
     return (log_probabilities.exp() * scale).scatter_add(class_dim(x), label, -scale).to(x.dtype)
 
 
@@ -75,3 +75,17 @@ def corners(args: Sequence[Any], outputs: Sequence[Tensor]) -> Iterator[Part]:
     x, target, weight, ignore_index, dy, totals = args
     for corner in corners_of(x.shape, [class_dim(x)]):
         yield [corner.cut(x), corner.cut(target), weight, ignore_index, corner.cut(dy), totals], [corner.cut(*outputs)]
+
+
+def backward_fault(args: Sequence[Any], outputs: Sequence[Tensor]) -> str | None:
+    """Among many classes, a label's gradient is so much the largest that it would hide errors in the others."""
+
+    def off_labels(dx: Tensor, target: Tensor) -> Tensor:
+        label = target.where(target != args[3], 0).unsqueeze(class_dim(dx))
+        return dx.scatter(class_dim(dx), label, 0)
+
+    faults = (
+        Expectation(lambda *part: off_labels(backward(*part), part[1]), part).fault([off_labels(dx, part[1])])
+        for part, (dx,) in corners(args, outputs)
+    )
+    return next(filter(None, faults), None)
