@@ -182,12 +182,13 @@ def test_autocast_lowers_all_but_a_float32_bias():
 @pytest.mark.parametrize(
     "changes, error, message",
     [
-        ({"query": (2, 1, 3, 8)}, ValueError, "query must be [B, N, H, Q, D], not [2, 1, 3, 8]"),
-        ({"key": (1, 2, 1, 5, 4)}, ValueError, "key must be [B, N, H, K, D] = [1, 2, 1, K, 8], not [1, 2, 1, 5, 4]"),
-        ({"value": (1, 2, 1, 4, 8)}, ValueError, "value must be [B, N, H, K, D] = [1, 2, 1, 5, 8], not"),
-        ({"bias": (1, 2, 1, 3, 5)}, ValueError, "bias must be [B, 1, H, Q, K] = [1, 1, 1, 3, 5], not"),
-        ({"mask": (1, 2, 5)}, ValueError, "mask must be [B, N, 1, 1, K] = [1, 2, 1, 1, 5], not [1, 2, 5]"),
-        ({"gate": (1, 2, 1, 5, 8)}, ValueError, "gate must be [B, N, H, Q, D] = [1, 2, 1, 3, 8], not"),
+        ({"query": (8,)}, ValueError, "query must be [..., N, H, Q, D], not [8]"),
+        ({"key": (1, 2, 1, 5, 4)}, ValueError, "key must broadcast to [..., N, H, K, D] = [1, 2, 1, 5, 8], and is"),
+        ({"key": (1, 3, 1, 5, 8)}, ValueError, "key must broadcast to [..., N, H, K, D] = [1, 2, 1, 5, 8], and is"),
+        ({"value": (1, 2, 1, 1, 8)}, ValueError, "value must broadcast to [..., N, H, K, D] = [1, 2, 1, 5, 8]"),
+        ({"bias": (1, 2, 1, 3, 5)}, ValueError, "bias must broadcast to [..., 1, H, Q, K] = [1, 1, 1, 3, 5]"),
+        ({"mask": (1, 2, 5)}, ValueError, "mask must broadcast to [..., N, 1, 1, K] = [1, 2, 1, 1, 5], and is [1, 2"),
+        ({"gate": (1, 2, 1, 5, 8)}, ValueError, "gate must broadcast to [..., N, H, Q, D] = [1, 2, 1, 3, 8]"),
         ({"gate": torch.float32}, TypeError, "gate must have the query's dtype, torch.float16, not torch.float32"),
         ({"bias": torch.bfloat16}, TypeError, "bias must be float32 or the query's torch.float16"),
         ({"mask": torch.int64}, TypeError, "mask must be boolean, float32 or the query's"),
@@ -208,6 +209,28 @@ def test_bad_input_is_named(changes, error, message):
         given[name] = given[name].new_zeros(change) if is_shape else given[name].to(change) if is_dtype else change
     with pytest.raises(error, match=re.escape(message)):
         kgen.pair_attention(**given)
+
+
+@pytest.mark.parametrize(
+    "query, key, bias, mask",
+    [
+        ((2, 2), (2, 2), (1, 2), (2, 1)),
+        ((2,), (2,), (2,), ()),
+        ((2, 3, 2, 1), (2, 3, 2, 1), (2, 3, 1, 1), (2, 1, 2, 1)),
+        ((2, 2, 2), (1, 1, 2), (1,), (1, 1, 1)),
+        ((1, 2, 1), (2, 2, 1), (2, 1, 1), (2, 1)),
+    ],
+    ids=["no batch", "no rows", "samples share a mask", "shared keys and bias", "a shared query"],
+)
+def test_leading_dimensions_broadcast(query, key, bias, mask):
+    given = {"query": randn(*query, 3, 8), "key": randn(*key, 5, 8), "value": randn(*key, 5, 8)}
+    given |= {"bias": randn(*bias, 3, 5), "mask": randn(*mask, 1, 5) > -1, "gate": randn(*query, 3, 8)}
+    dout = torch.randn_like(plain_torch(**given))
+    with only("direct"):
+        found = with_gradients(kgen.pair_attention, given, dout)
+    for name, wanted in with_gradients(plain_torch, widened(given), dout).items():
+        assert found[name].shape == wanted.shape
+        assert_close(found[name], wanted, eps=2**-16)
 
 
 def test_gradients_that_do_not_exist_are_refused():
