@@ -47,3 +47,9 @@ def add_one_on_device(x, out, n, BLOCK: tl.constexpr):
     source = tl.make_tensor_descriptor(x, [n, 16], [16, 1], [BLOCK, 16])
     target = tl.make_tensor_descriptor(out, [n, 16], [16, 1], [BLOCK, 16])
     target.store([tl.program_id(0) * BLOCK, 0], source.load([tl.program_id(0) * BLOCK, 0]) + 1)
+
+
+@triton.jit
+def double_strided(x, out, n, stride, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at * stride, at < n), at < n)

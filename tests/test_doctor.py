@@ -34,7 +34,7 @@ def gpus(monkeypatch, tmp_path):
         return SimpleNamespace(name="Card", major=found[index][0], minor=found[index][1], total_memory=80 * 2**30)
 
     cuda = SimpleNamespace(is_available=found.__len__, device_count=found.__len__, get_device_properties=properties)
-    fake = SimpleNamespace(__version__="2.11.0+cu128", version=SimpleNamespace(cuda="12.8"), cuda=cuda)
+    fake = SimpleNamespace(__version__="2.11.0+cu128", version=SimpleNamespace(cuda="12.8", hip=None), cuda=cuda)
     monkeypatch.setattr(triton, "__version__", "3.6.0")
     monkeypatch.setattr(health, "_compiler", lambda: iter([health.Result("ok", "cc")]))
     monkeypatch.setattr("kgen.cache.store.Store", partial(Store, timeout=0.01))
@@ -86,6 +86,12 @@ def test_a_healthy_machine_is_all_ok_and_nothing_is_created(tmp_path, monkeypatc
 def test_versions(monkeypatch, check, version, status):
     monkeypatch.setattr(sys.modules[check.lower()], "__version__", version)
     says(check, status, version, "pip install")
+
+
+def test_rocm_is_a_problem():
+    sys.modules["torch"].version = SimpleNamespace(cuda=None, hip="6.4")
+    says("torch", "problem", "ROCm", "enable() does nothing")
+    says("GPU", "problem", "not an NVIDIA GPU")
 
 
 def test_broken_imports_leave_the_other_checks_running(tmp_path):

@@ -162,3 +162,43 @@ def test_tritons_profiler_hook_sees_warm_calls():
     finally:
         hooks.remove(seen.append)
     assert [launch.get()["name"] for launch in seen] == ["softmax_inner_one_tile_fp32"]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_plain_function_may_be_assigned_as_the_hook(when):
+    hook = "triton.knobs.runtime.launch_enter_hook = lambda launch: seen.append(launch.get()['name'])"
+    script = f"""
+import torch, triton, kgen
+torch.use_deterministic_algorithms(True)
+x, seen = torch.randn(8, 64, device="cuda"), []
+{hook if when == "before" else ""}
+kgen.softmax(x), seen.clear()
+{hook if when == "after" else ""}
+torch.testing.assert_close(kgen.softmax(x), x.softmax(-1))
+print(seen)
+"""
+    assert python("-c", script).stdout == "['softmax_inner_one_tile_fp32']\n"
+
+
+@pytest.mark.parametrize("mode", ["frozen", "tune"])
+def test_cold_first_calls_from_many_threads(mode, tmp_path):
+    script = """
+import gc, threading, torch, kgen
+from concurrent.futures import ThreadPoolExecutor
+inputs = [torch.randn(rows, 1024, device="cuda") for rows in (32, 48, 64, 80, 40, 56, 72, 96)]
+together = threading.Barrier(len(inputs))
+def call(x):
+    q = x.half().view(1, 2, -1, 64)
+    return kgen.softmax(x), kgen.attention(q[:, :, :1], q, q)
+with ThreadPoolExecutor(len(inputs)) as pool:
+    first = list(pool.map(lambda x: (together.wait(), call(x))[1], inputs))
+gc.collect()
+for x, found in zip(inputs * 2, first + [call(x) for x in inputs]):
+    q = x.half().view(1, 2, -1, 64)
+    torch.testing.assert_close(found[0], x.softmax(-1))
+    wanted = torch.nn.functional.scaled_dot_product_attention(q[:, :, :1], q, q)
+    torch.testing.assert_close(found[1], wanted, rtol=2e-3, atol=2e-3)
+print("right")
+"""
+    env = {"KGEN_MODE": mode, "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    assert python("-c", script, env=env, timeout=300).stdout == "right\n"

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from helpers import DEVICE, ON_GPU, randn
-from small_kernels import BLOCKS, accumulate, by_blocks, double
+from helpers import DEVICE, ON_GPU, ROOT, python, randn
+from small_kernels import BLOCKS, accumulate, by_blocks, double, double_strided
+from torch.autograd import forward_ad
 from triton import Config
 from user_operators import describe
 
 import kgen
-from kgen.autotune import Buffer, Operator, Variant, autotune, tuning
+from kgen.autotune import Buffer, Operator, Variant, autotune, compat, layouts, tuning
 from kgen.autotune.accuracy import Expectation
 from kgen.autotune.operator import task_for
 from kgen.cache.records import Filter
@@ -159,3 +160,58 @@ def test_configs_that_read_the_same_are_told_apart():
     configs = [Config({"BLOCK": 64}, pre_hook=hook) for hook in hooks]
     task = task_for(doubler(Variant("hooked", [autotune(configs, [])(double)], launch)), [randn(100)])
     assert [task.find("hooked", candidate.config).configs[0].pre_hook for candidate in task.candidates] == hooks
+
+
+def test_a_backward_pass_that_reaches_an_operator_without_one_is_an_error():
+    operator, x = doubler(variant("right")), randn(100)
+    assert not operator(x).requires_grad
+    y = operator(x.requires_grad_())
+    assert torch.equal(y, 2 * x)
+    with pytest.raises(NotImplementedError, match="double has no backward pass"):
+        (y + x).sum().backward()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="double has no forward-mode"):
+        operator(forward_ad.make_dual(x.detach(), x.detach()))
+    with torch.no_grad():
+        assert not operator(x).requires_grad
+
+
+def test_on_the_cpu_the_reference_keeps_its_gradient():
+    script = """
+import torch
+from user_operators import OPERATORS
+x = torch.ones(3, requires_grad=True)
+print(torch.autograd.grad(OPERATORS[0](x).sum(), x)[0].tolist())
+"""
+    assert python("-c", script, env={"TRITON_INTERPRET": None}, cwd=ROOT / "tests").stdout == "[2.0, 2.0, 2.0]\n"
+
+
+@pytest.mark.parametrize("laid_out", [lambda x: x.T, lambda x: x[:, ::2], lambda x: x[0].expand(10, 10)])
+def test_a_winner_is_checked_on_each_new_kind_of_layout(laid_out):
+    operator, x = doubler(variant("right")), randn(10, 10)
+    strided = laid_out(x)
+    operator(strided.contiguous())
+    with pytest.raises(RuntimeError, match=r"no candidate of double works on .* strides"):
+        operator(strided)
+
+
+def test_each_kind_is_checked_once_and_a_candidate_that_is_right_on_it_takes_over(monkeypatch, store):
+    def launch_in_place(problem, kernel):
+        kernel[by_blocks](problem.x, problem.outputs[0], problem.x.numel(), problem.x.stride(0))
+
+    monkeypatch.setattr(compat, "deterministic", lambda: True)
+    operator = doubler(variant("dense"), Variant("strided", [autotune(BLOCKS, [])(double_strided)], launch_in_place))
+    checked, check = [], layouts.fault_of
+    monkeypatch.setattr(layouts, "fault_of", lambda task, one: checked.append(one.variant) or check(task, one))
+    for x in randn(100), randn(101), randn(200)[::2], randn(202)[::2], randn(303)[::3]:
+        assert torch.equal(operator(x), 2 * x)
+    assert checked == ["dense", "dense", "dense", "strided"]
+
+
+def test_where_checking_is_not_allowed_it_warns_once(monkeypatch, recwarn):
+    doubler(variant("right"))(x := randn(10, 10))
+    monkeypatch.setenv("KGEN_MODE", "frozen")
+    operator = doubler(variant("right"))
+    operator(x), operator(randn(9, 11))
+    assert not recwarn
+    operator(x.T), operator(randn(10, 20)[:, ::2])
+    assert ["not checked double" in str(one.message) and "frozen" in str(one.message) for one in recwarn] == [True]

@@ -35,11 +35,20 @@ dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
-PROFILER_HOOKS: list[Any] = triton.knobs.runtime.launch_enter_hook.calls
-"""While Proton or another profiler has a hook here, launches must go through Triton."""
+ROCM_REFUSAL = "kgen's operators need an NVIDIA GPU, and this torch is built for AMD's ROCm"
 
 F = TypeVar("F", bound=Callable[..., Any])
 Grid = tuple[int, int, int]
+
+
+def is_rocm() -> bool:
+    return torch.version.hip is not None
+
+
+def is_profiled(runtime: Any = triton.knobs.runtime) -> bool:
+    """If so, launches must go through Triton. A profiler adds its hook to a chain, or assigns a plain function."""
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
 def in_forward_mode_ad() -> bool:
@@ -93,6 +102,10 @@ def settle_hash(kernel: Any, with_helpers: Callable[[list[Any]], list[Any]]) -> 
             _ = function.cache_key
 
 
+# Triton 3.8 unloads a binary that nothing refers to, though a plan or a CUDA graph may still hold its handle.
+_binaries: set[Any] = set()
+
+
 def run_kernel(kernel: Any, grid: Grid | None, arguments: dict[str, Any]) -> Any:
     """Compiles if need be, launches if there is a grid, and returns the binary."""
     # Triton remembers its keys in a dict, where the constexprs 1, 1.0 and True are equal and so share a binary.
@@ -101,7 +114,8 @@ def run_kernel(kernel: Any, grid: Grid | None, arguments: dict[str, Any]) -> Any
         kernel._kgen_constexpr_types = types
         for _, keys, *_ in list(kernel.device_caches.values()):
             keys.clear()
-    return kernel.run(grid=grid, warmup=grid is None, **arguments)
+    _binaries.add(binary := kernel.run(grid=grid, warmup=grid is None, **arguments))
+    return binary
 
 
 _instead_of_compiling: ContextVar[Callable[[], None] | None] = ContextVar("instead_of_compiling", default=None)
@@ -164,7 +178,7 @@ class Launcher:
         return _run_time_leaves(self._types, values) if self._flat else values
 
     def __call__(self, grid: Grid, values: Sequence[Any]) -> None:
-        if PROFILER_HOOKS:
+        if is_profiled():
             self.binary[grid](*values)
         else:
             self.run(*grid, self.stream(), *self.handles, *self.arrange(values))

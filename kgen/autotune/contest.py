@@ -61,6 +61,13 @@ def hold_contest(
     return trials
 
 
+def fault_of(task: Task, candidate: Candidate) -> str | None:
+    """Checks one candidate as a contest would, and times nothing."""
+    contest = _Contest(task, Steward())
+    runs, _ = contest.check_on_seeds([candidate], [task.testbed(seed=0)])
+    return None if runs else contest.trials[candidate.name].note
+
+
 class _Contest:
     def __init__(self, task: Task, steward: Steward) -> None:
         self._task, self._steward = task, steward
@@ -74,16 +81,23 @@ class _Contest:
                 self._record(candidate.name, "failed", note=note)
         allowed = [candidate for candidate in entrants if candidate.name not in self._steward.barred]
         with self._loading(allowed):
-            testbed, stopwatch = self._task.testbed(seed=0), self._task.stopwatch()
-        runs = self._check(allowed, testbed)
+            testbeds, stopwatch = [self._task.testbed(seed=0)], self._task.stopwatch()
+        runs, testbed = self.check_on_seeds(allowed, testbeds)
+        by_name = {candidate.name: candidate for candidate in allowed}
+        return by_name[self._time(runs, by_name, stopwatch, testbed)] if runs else None
+
+    def check_on_seeds(
+        self, candidates: Sequence[Candidate], testbeds: list[Testbed]
+    ) -> tuple[dict[Name, Callable[[], object]], Testbed]:
+        """The runs of those that are right. The first testbed comes in a list, so that it can be freed."""
+        runs = self._check(candidates, testbed := testbeds.pop())
         for seed in range(1, MOST_SEEDS):
-            if runs or all(candidate.name in self.errors for candidate in allowed):
+            if runs or all(candidate.name in self.errors for candidate in candidates):
                 break
             del testbed  # before the next takes its memory
             testbed = self._task.testbed(seed)
-            runs = self._check(allowed, testbed)
-        by_name = {candidate.name: candidate for candidate in allowed}
-        return by_name[self._time(runs, by_name, stopwatch, testbed)] if runs else None
+            runs = self._check(candidates, testbed)
+        return runs, testbed
 
     def _record(self, name: Name, status: Status, microseconds: float | None = None, note: str = "") -> None:
         self.trials[name] = Trial(*name, status, microseconds, note)

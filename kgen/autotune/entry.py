@@ -107,10 +107,10 @@ def _replay_of(call: Call, binary: Any, configs: Sequence[tuple[Any, Config]]) -
         (source, first + names.index(name), isinstance(call.given[name], torch.Tensor) and call.given[name].is_cuda)
         for source, name in live
     ]
-    run, stream, profiler_hooks = launch.run, launch.stream, compat.PROFILER_HOOKS
+    run, stream, is_profiled = launch.run, launch.stream, compat.is_profiled
 
     def replay(grid: Any, passed: Sequence[Any]) -> Any:
-        if profiler_hooks or (watched is not None and watched != compat.current_gpu()):
+        if is_profiled() or (watched is not None and watched != compat.current_gpu()):
             return with_names(grid, passed)
         for tuner, config in configs:
             tuner.best_config = config

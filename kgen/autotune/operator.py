@@ -11,7 +11,9 @@ from kgen.autotune.buffer import Buffer, buffer_of
 from kgen.autotune.candidates import Candidate
 from kgen.autotune.compat import any_autocast, deterministic, dispatch_modes, in_forward_mode_ad, is_tracing
 from kgen.autotune.declaration import Problem, Variant, Workload
-from kgen.autotune.device import default_device, goes_to_torch, made_current, tensors_in
+from kgen.autotune.device import default_device, device_of, goes_to_torch, made_current, tensors_in
+from kgen.autotune.layouts import CheckedLayouts
+from kgen.autotune.no_backward import NoBackward, is_differentiated
 from kgen.autotune.operator_task import OperatorTask
 from kgen.autotune.plan import Plan
 from kgen.autotune.selection import Selector
@@ -64,11 +66,16 @@ class Operator:
         self.verify, self.min_capability = verify, min_capability
         self._selector = Selector()
         self._plans: dict[Hashable, Plan] = {}
+        self._is_built_in = getattr(describe, "__module__", "").startswith("kgen.")
+        self._layouts = CheckedLayouts()
         declared[name] = self
 
     def __call__(self, *args: Any) -> Any:
         key = signature(args)
-        return (self._plans.get(key) or _new_plan(self, args, self._plans, key))(args)
+        plan = self._plans.get(key) or _new_plan(self, args, self._plans, key)
+        if self._is_built_in or not is_differentiated(args) or goes_to_torch(device_of(args)):
+            return plan(args)
+        return NoBackward.apply(self.name, plan, *args)
 
 
 def shortcut(operator: Operator, *rest: Any) -> Callable[[Any, Any], Any]:
@@ -106,6 +113,8 @@ def _new_plan(operator: Operator, args: Sequence[Any], plans: dict[Hashable, Pla
         return task.plan(Candidate("", (), ()))
     with made_current(task.device):
         choice = operator._selector.choose(task)
+        if not operator._is_built_in:
+            choice = operator._layouts.checked(task, choice)
         plan = task.plan(choice.candidate)
     if choice.settled:
         remember(plans, key, plan, MOST_PLANS)

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from kgen.autotune import compat
 from kgen.autotune.accuracy import Expectation
 from kgen.autotune.buffer import Buffer, random_tensor, with_narrow_gaps
 from kgen.autotune.call import Arguments, Call
 from kgen.autotune.candidates import Candidate, Walk
 from kgen.autotune.declaration import Variant
-from kgen.autotune.device import require_capability
+from kgen.autotune.device import goes_to_torch, require_capability
 from kgen.autotune.layers import Choose, innermost, resolve
 from kgen.autotune.plan import Plan, allocator_for, make_plan, make_steps
 from kgen.autotune.serial import to_json
@@ -31,6 +32,8 @@ class OperatorTask(Task):
         """`args` has a Buffer for each tensor, so a task can be made for tensors that do not exist."""
         self.operator, self.args, self.device = operator, args, device
         self.problem = problem = operator.describe(*args)
+        if operator._is_built_in and compat.is_rocm() and not goes_to_torch(device):
+            raise ValueError(compat.ROCM_REFUSAL)
         require_capability(operator.name, operator.min_capability, device)
         sizes = " ".join(f"{name}={problem.bucket(name)}" for name in problem.sizes)
         self.bucket = Bucket(operator.name, short_name(problem.dtype), problem.layout, sizes)
@@ -81,19 +84,23 @@ class OperatorTask(Task):
     def _walk(self, variant: Variant, choose: Choose) -> list[Call]:
         calls: list[Call] = []
         kernels = variant.kernels(self.problem) if callable(variant.kernels) else variant.kernels
-        variant.launch(self.problem, *(_Recorder(kernel, choose, calls) for kernel in kernels))
+        # Triton 3.10 no longer fuses a multiplication with an addition unless asked.
+        options = {"enable_fp_fusion": True} if self.operator._is_built_in else {}
+        variant.launch(self.problem, *(_Recorder(kernel, choose, calls, options) for kernel in kernels))
         return calls
 
 
 class _Recorder:
     """Stands for a kernel in `Variant.launch`, and notes each launch instead of making it."""
 
-    def __init__(self, kernel: Any, choose: Choose, calls: list[Call]) -> None:
-        self._kernel, self._choose, self._calls = kernel, choose, calls
+    def __init__(self, kernel: Any, choose: Choose, calls: list[Call], options: Arguments) -> None:
+        self._kernel, self._choose, self._calls, self._options = kernel, choose, calls, options
 
     def __getitem__(self, grid: Any) -> Callable[..., Arguments]:
         def record(*args: Any, **kwargs: Any) -> Arguments:
-            call = resolve(self._kernel, Call.bind(innermost(self._kernel), grid, args, kwargs), self._choose)
+            call = resolve(
+                self._kernel, Call.bind(innermost(self._kernel), grid, args, self._options | kwargs), self._choose
+            )
             self._calls.append(call)
             return call.arguments
 

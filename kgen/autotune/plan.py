@@ -87,10 +87,10 @@ def _make_step(call: Call, launch: compat.Launcher | None, slot_of: dict[Buffer,
             pointers.append((place, slot_of[value]))
         elif fill := _filler(value, slot_of):
             composites.append((place, fill))
-    run, stream, profiler_hooks = launch.run, launch.stream, compat.PROFILER_HOOKS
+    run, stream, is_profiled = launch.run, launch.stream, compat.is_profiled
 
     def step(slots: Sequence[Any]) -> None:
-        if profiler_hooks:
+        if is_profiled():
             return through_triton(slots)
         values = template.copy()
         values[3] = stream()

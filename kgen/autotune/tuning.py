@@ -1,7 +1,7 @@
 """Makes a task's record. It touches no database, so a worker on another machine can do it too."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import torch
@@ -14,6 +14,13 @@ from kgen.autotune.task import Task
 from kgen.cache.records import Origin, Record, Trial
 
 
+@contextmanager
+def plain_torch(device: torch.device) -> Iterator[None]:
+    """For references, which must not be sent back to kgen."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), modes.taking("torch"):
+        yield
+
+
 def make_record(
     task: Task, stored: Iterable[Record], *, in_a_hurry: bool, steward: Steward | None = None
 ) -> tuple[Record, list[Trial]]:
@@ -22,8 +29,7 @@ def make_record(
     hints = [(record, candidate.name) for record, candidate in hints_for(task, stored) if record.key.sizes == key.sizes]
     proven = [name for record, name in hints if (record.key.gpu, record.key.candidates) == (key.gpu, key.candidates)]
     trials: list[Trial] = []
-    # A reference must not be sent back to kgen.
-    with torch.no_grad(), torch.autocast(task.device.type, enabled=False), modes.taking("torch"):
+    with plain_torch(task.device):
         if in_a_hurry and proven and task.as_json():
             with suppress(NoWinner):
                 trials = hold_contest(arena, proven[:1], steward, 1)

@@ -19,8 +19,8 @@ from kgen.cache.location import cache_path
 from kgen.cache.records import CacheError, Filter
 from kgen.cache.stale import stale
 
-# The releases that have run on a GPU, which are also the oldest supported. `compat` cannot load without them.
-HAS_RUN = {"torch": (2, 11), "triton": (3, 6)}
+# The releases that have run on a GPU. The first is the oldest supported: `compat` cannot load without it.
+HAS_RUN = {"torch": [(2, 11)], "triton": [(3, 6), (3, 8)]}
 COMPILE_SECONDS = 60
 ANOTHER_DATABASE = "move the file away, or set KGEN_CACHE to another"
 
@@ -63,15 +63,20 @@ def _kgen() -> Iterator[Result]:
 
 def _version(package: str) -> Iterator[Result]:
     module = importlib.import_module(package)
-    version, known = module.__version__, ".".join(map(str, HAS_RUN[package]))
-    release, install = tuple(map(int, re.findall(r"\d+", version)[:2])), f"`pip install '{package}=={known}.*'`"
-    if release < HAS_RUN[package]:
-        yield Result("problem", f"{version}, and kgen needs {known} or later", install)
-    elif release > HAS_RUN[package]:
-        yield Result("warning", f"{version}; kgen has run on a GPU only with {known}", f"if it misbehaves, {install}")
+    version, releases = module.__version__, HAS_RUN[package]
+    release, known = tuple(map(int, re.findall(r"\d+", version)[:2])), [f"{major}.{minor}" for major, minor in releases]
+    install = f"`pip install '{package}=={known[-1]}.*'`"
+    if release < releases[0]:
+        yield Result("problem", f"{version}, and kgen needs {known[0]} or later", install)
+    elif release not in releases:
+        finding = f"{version}; kgen's whole test suite has run on a GPU only with {' and '.join(known)}"
+        yield Result("warning", finding, f"if it misbehaves, {install}")
     else:
         yield Result("ok", version)
-    if package == "torch" and not module.version.cuda:
+    if package == "torch" and module.version.hip:
+        finding = "this build is for AMD's ROCm, where kgen's operators raise an error and enable() does nothing"
+        yield Result("problem", finding, "use an NVIDIA GPU and a CUDA build of torch")
+    elif package == "torch" and not module.version.cuda:
         yield Result("warning", "this build has no CUDA", "for a GPU, install a CUDA build from pytorch.org")
 
 
@@ -93,7 +98,9 @@ def _gpus() -> Iterator[Result]:
     for index in range(count):
         gpu = torch.cuda.get_device_properties(index)
         finding = f"{index}: {gpu.name}, capability {gpu.major}.{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
-        if (gpu.major, gpu.minor) < (8, 0):
+        if torch.version.hip:
+            yield Result("problem", f"{index}: {gpu.name} is not an NVIDIA GPU", "use torch's own operators on it")
+        elif (gpu.major, gpu.minor) < (8, 0):
             yield Result("problem", f"{finding}; kgen needs 8.0", "choose a newer GPU with CUDA_VISIBLE_DEVICES")
         elif (gpu.major, gpu.minor) < (8, 9):
             yield Result("warning", f"{finding}; float8 needs 8.9", "for float8, use an Ada, Hopper or later GPU")

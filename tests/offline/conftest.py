@@ -24,7 +24,9 @@ class RecordingDriver(CompileOnlyDriver):
 
     def launcher_cls(self, source, metadata):
         def launch(x, y, z, stream, function, packed, launch_metadata, enter_hook, exit_hook, *values):
-            self.launches.append(SimpleNamespace(grid=(x, y, z), function=function, values=values, name=metadata.name))
+            self.launches.append(
+                SimpleNamespace(grid=(x, y, z), function=function, values=values, name=metadata.name, hook=enter_hook)
+            )
 
         return launch
 

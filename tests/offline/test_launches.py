@@ -1,5 +1,6 @@
 """The launch cache, which the interpreter skips."""
 
+import gc
 import os
 import sqlite3
 import threading
@@ -189,3 +190,27 @@ def test_what_dynamo_refuses_runs_outside_the_graph(dynamo, launches):
         launches.clear()
         torch.compile(lambda x, called=called: called[by_blocks](x, x + 1, 100) and None, backend="eager")(x)
         assert launches[-1].values[0] is x
+
+
+def test_a_binary_stays_loaded_when_triton_forgets_it(launches, monkeypatch):
+    unloaded, fresh, x = [], triton.jit(accumulate.fn), torch.zeros(64)
+    monkeypatch.setattr(triton.runtime.driver.active, "unload_module", unloaded.append)
+    module = Call.bind(fresh, (1,), (x, x, 64, 256), {}).load().binary.module
+    fresh.device_caches.clear()
+    gc.collect()
+    assert module not in unloaded
+
+
+def test_a_profilers_plain_function_sends_warm_launches_through_triton(launches, monkeypatch):
+    kernel, x = libentry()(accumulate), torch.zeros(64)
+    kernel[(1,)](x, x, 64, 64)
+    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", print)
+    kernel[(1,)](x, x, 64, 64)
+    assert launches[-1].hook is print
+
+
+@pytest.mark.filterwarnings("error:.*fusion")
+def test_kgens_kernels_ask_for_fused_multiply_adds(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    (call,) = task_for(SOFTMAX, (torch.empty(8, 72), -1, None, None, None)).candidates[0].calls
+    assert call.compile().metadata.enable_fp_fusion
