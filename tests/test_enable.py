@@ -1,3 +1,5 @@
+import asyncio
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import kgen
 from kgen.autotune import compat, timing
 from kgen.cache.records import Filter
-from kgen.integrations import comparison
+from kgen.integrations import comparison, switch
 
 sdpa = functional.scaled_dot_product_attention
 
@@ -156,6 +158,113 @@ def test_disable_and_nested_blocks_restore_the_dispatcher(untuned):
     with kgen.enable():
         assert tables()[-1] == before[-1] and not torch.overrides.has_torch_function([x])
     assert tables() == before and str(kgen.report()) == "kgen has seen no call"
+
+
+def is_on():
+    return "switch.py" in torch._C._dispatch_dump_table("aten::_softmax")
+
+
+def test_blocks_on_two_threads_overlap_in_any_order():
+    def on_its_own_thread(step):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(step).result()
+
+    with ThreadPoolExecutor(1) as other:
+        first = kgen.enable()
+        first.__enter__()
+        second = other.submit(kgen.enable).result()
+        other.submit(second.__enter__).result()
+        first.__exit__()
+        assert is_on()
+        other.submit(second.__exit__).result()
+    assert not is_on()
+    with kgen.enable():
+        on_its_own_thread(kgen.disable)
+        assert not is_on()
+    assert not is_on()
+
+
+def test_what_a_block_sets_ends_with_it_and_switching_often_keeps_nothing():
+    kgen.enable()
+    with kgen.enable():
+        kgen.disable()
+    assert is_on()
+    for _ in range(20):
+        kgen.enable(), kgen.disable()
+    with kgen.enable():
+        kgen.enable()
+    assert not is_on() and len(switch._SWITCH._requests) == 1
+
+
+def test_as_a_decorator_it_holds_during_each_call(untuned):
+    decorate = kgen.enable(only="softmax", force=True)
+
+    @decorate
+    def function(x):
+        return x.softmax(0).sum(), is_on()
+
+    @kgen.enable()
+    def generator():
+        yield is_on()
+
+    @kgen.enable()
+    async def coroutine():
+        return is_on()
+
+    assert not is_on() and list(generator()) == [True] and asyncio.run(coroutine())
+    assert function(randn(8))[1] and function(randn(8))[1] and not is_on() and went("kgen") == {"softmax": 2}
+    with pytest.raises(TypeError, match="decorates a function"):
+        kgen.enable()(nn.Linear)
+    with pytest.raises(TypeError, match="needs parentheses"):
+        kgen.enable(function)
+    assert not is_on()
+
+
+def test_attention_has_the_higher_derivatives_that_torch_has(untuned):
+    def derivatives():
+        (first,) = torch.autograd.grad(sdpa(q, q, q, is_causal=True).sin().sum(), q, create_graph=True)
+        batched = torch.autograd.grad(sdpa(q, q, q), q, torch.stack([q, 2 * q]).detach(), is_grads_batched=True)
+        return first, *torch.autograd.grad(first.square().sum(), q), *batched
+
+    q = randn(1, 2, 3, 8).requires_grad_()
+    with sdpa_kernel(SDPBackend.MATH):
+        wanted = derivatives()
+    with kgen.enable(force=True):
+        torch.testing.assert_close(derivatives(), wanted, rtol=1e-4, atol=1e-4)
+    assert went("kgen") == {"attention": 2}
+
+
+LAID_OUT = {
+    "softmax": lambda x: x.softmax(1),
+    "log_softmax": lambda x: x.log_softmax(-1),
+    "logsumexp": lambda x: x.logsumexp(1),
+    "cross_entropy": lambda x: functional.cross_entropy(x, x.argmax(1), reduction="none"),
+    "rms_norm": lambda x: functional.rms_norm(x, [8]),
+    "attention": lambda x: sdpa(x, x, x),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16][: 1 + ON_GPU], ids=str)
+@pytest.mark.parametrize("name", LAID_OUT)
+def test_results_have_torchs_strides(name, dtype, untuned):
+    orders = [(2, 0, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3), (0, 1, 2, 3), (1, 0, 3, 2)]
+    for order in itertools.permutations(range(4)) if ON_GPU else orders:
+        x = torch.empty_permuted((2, 2, 3, 8), order, dtype=dtype, device=DEVICE).normal_()
+        wanted = LAID_OUT[name](x)
+        with kgen.enable(name, force=True):
+            found = LAID_OUT[name](x)
+        assert went("kgen") == {name: 1} and found.stride() == wanted.stride(), order
+        torch.testing.assert_close(found, wanted, **{"rtol": 4e-3, "atol": 4e-3} if dtype == torch.float16 else {})
+
+
+def test_on_rocm_operators_are_refused_and_enable_does_nothing(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    x = randn(1, 1, 5, 24)
+    for call in kgen.softmax, kgen.quantize_float8, lambda x: kgen.attention(x, x, x):
+        with pytest.raises(ValueError, match=r"need an NVIDIA GPU, .* ROCm"):
+            call(x)
+    with kgen.enable(force=True):
+        assert not is_on() and x.softmax(0).eq(1).all() and "ROCm" in str(kgen.report())
 
 
 def test_a_thread_that_was_already_running_is_served_too(untuned):

@@ -238,12 +238,12 @@ def test_a_second_derivative_is_right_or_refused(name):
         return torch.autograd.grad(first.square().sum(), [x, w])
 
     x, w = inputs(3)
-    if "attention" in name:
+    if name in ("pair_attention", "gate_attention"):
         with pytest.raises(NotImplementedError, match="has no second derivative"):
             second(CALLS[name])
     else:
         found = second(CALLS[name])
-        with mock.patch("kgen.ops.library.TorchOp.__call__", lambda op, *args: op.operator.reference(*args)):
+        with mock.patch("kgen.ops.library.TorchOp.__call__", lambda op, *args: op._in_torch(*args)):
             torch.testing.assert_close(found, second(CALLS[name]), rtol=1e-4, atol=1e-4)
 
 

@@ -1,13 +1,13 @@
 """The torch operators that kgen can stand in for, and how their arguments become kgen's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.backends import cuda
 
 from kgen.autotune import Operator
+from kgen.integrations import memory_order
 from kgen.ops import attention, cross_entropy, rms_norm
 from kgen.ops.arguments import autocast_dtype
 from kgen.ops.attention.functions import attention as attend
@@ -31,6 +31,10 @@ class Override(NamedTuple):
     operator_arguments: Callable[..., Sequence[Any]] = lambda *args: args
     trained: int = 3
     """Training wants the gradients of the tensors among so many first arguments."""
+    order: Callable[..., memory_order.Order] | None = None
+    """That of torch's result, if it is not always contiguous."""
+    settings: Callable[[], Hashable] = lambda: None
+    """What else that order depends on."""
 
     @property
     def run(self) -> Callable[..., Tensor]:
@@ -77,9 +81,9 @@ def _attention(
     enable_gqa: bool = False,
 ) -> tuple[Any, ...]:
     # SDPA's math backend has a second derivative, which a program may rely on.
-    if query.ndim != 4:
-        raise ValueError("the query does not have 4 dimensions, so SDPA takes its math backend")
-    if not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()):
+    if not query.ndim == key.ndim == value.ndim == 4:
+        raise ValueError("the tensors do not all have 4 dimensions, so SDPA takes its math backend")
+    if not any(memory_order.attention_backends()):
         raise ValueError("the program has chosen SDPA's math backend")
     return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
 
@@ -108,7 +112,15 @@ OVERRIDES = [
         loss_of,
         trained=1,
     ),
-    Override("rms_norm", aten.rms_norm.default, rms_norm.RMS_NORM, _rms_norm, normalise, rms_norm.operator_arguments),
+    Override(
+        "rms_norm",
+        aten.rms_norm.default,
+        rms_norm.RMS_NORM,
+        _rms_norm,
+        normalise,
+        rms_norm.operator_arguments,
+        order=memory_order.of_rms_norm,
+    ),
     Override(
         "attention",
         aten.scaled_dot_product_attention.default,
@@ -116,5 +128,7 @@ OVERRIDES = [
         _attention,
         attend,
         attention.explained_arguments,
+        order=memory_order.of_attention,
+        settings=memory_order.attention_backends,
     ),
 ]

@@ -1,10 +1,11 @@
 """Sends each call of an overridden torch operator to kgen or back to torch, and remembers why."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from kgen import modes
 from kgen.autotune import compat
@@ -14,7 +15,7 @@ from kgen.autotune.operator import task_for
 from kgen.autotune.operator_task import OperatorTask
 from kgen.autotune.signature import remember, signature
 from kgen.cache.text import bucket_text
-from kgen.integrations import comparison
+from kgen.integrations import comparison, memory_order
 from kgen.integrations.overrides import Override
 from kgen.ops.calling import wants_gradients
 
@@ -36,29 +37,36 @@ class Router:
         self.routes: dict[tuple[str, str, str], Route] = {}
         self._force = force
         self._by_bucket: dict[Hashable, tuple[Side, str]] = {}
+        self._by_signature: dict[Hashable, Route] = {}
+        self._reorderings: dict[Hashable, memory_order.Order | None] = {}
 
-    def kernel(self, override: Override, torchs: Any) -> Callable[..., Any]:
-        """For the dispatcher. `torchs` is the kernel that it replaces."""
-        known: dict[Hashable, Route] = {}
-        convert, run, is_composite = override.convert, override.run, override.composite is not None
-
-        @compat.never_compiled
-        def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-            if side := modes.side.get():
-                return run(*convert(*args, **kwargs)) if side == "kgen" else torchs.call_boxed(keyset, *args, **kwargs)
-            try:
-                if is_composite and (compat.dispatch_modes() or compat.in_forward_mode_ad()):
-                    raise ValueError("torch is tracing or transforming the call")
-                ours = convert(*args, **kwargs)
-                key = signature(ours), is_composite and wants_gradients(*ours)
-            except (TypeError, ValueError, RuntimeError) as refusal:  # the last, from a tensor with no memory
-                route = self._route(override, "", "torch", str(refusal))
-            else:
-                route = known.get(key) or self._first_route(override, ours, args, kwargs, known, key)
+    def try_kgen(self, override: Override, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+        """None leaves the call to torch."""
+        if (side := modes.side.get()) == "torch":
+            return None
+        is_composite = override.composite is not None
+        try:
+            if is_composite and not side and (compat.dispatch_modes() or compat.in_forward_mode_ad()):
+                raise ValueError("torch is tracing or transforming the call")
+            ours = override.convert(*args, **kwargs)
+            key = override.operator, signature(ours), is_composite and wants_gradients(*ours), override.settings()
+        except (TypeError, ValueError, RuntimeError) as refusal:  # the last, from a tensor with no memory
+            self._route(override, "", "torch", str(refusal)).calls += 1
+            return None
+        if not side:
+            route = self._by_signature.get(key) or self._first_route(override, ours, args, kwargs, key)
             route.calls += 1
-            return run(*ours) if route.side == "kgen" else torchs.call_boxed(keyset, *args, **kwargs)
-
-        return kernel
+            if route.side == "torch":
+                return None
+        result = override.run(*ours)
+        if override.order is None:
+            return result
+        try:
+            order = self._reorderings[key]
+        except KeyError:
+            torchs = override.order(*ours)
+            remember(self._reorderings, key, order := None if memory_order.is_in(result, torchs) else torchs)
+        return result if order is None else memory_order.copied_into(result, order)
 
     def _first_route(
         self,
@@ -66,7 +74,6 @@ class Router:
         ours: Sequence[Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        known: dict[Hashable, Route],
         key: Hashable,
     ) -> Route:
         try:
@@ -74,7 +81,7 @@ class Router:
             if not all(one.numel() for one in ours if torch.is_tensor(one)):
                 raise ValueError("the input is empty")
         except (TypeError, ValueError, IndexError) as refusal:
-            remember(known, key, route := self._route(override, "", "torch", str(refusal)))
+            remember(self._by_signature, key, route := self._route(override, "", "torch", str(refusal)))
             return route
         # With dropout, a checkpoint's two forward passes must take one side, though only one has gradients.
         with_backward = override.composite is not None and (wants_gradients(*ours) or "dropout" in task.bucket.layout)
@@ -85,7 +92,7 @@ class Router:
             side, reason, is_settled = self._choose(task, override, args, kwargs, with_backward)
         route = self._route(override, bucket, side, reason)
         if is_settled:
-            remember(known, key, route)
+            remember(self._by_signature, key, route)
         return route
 
     def _choose(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kgen.ops.attention import operators, problems, references
 from kgen.ops.attention.options import Options
-from kgen.ops.calling import refuse_second_derivative, with_dense_rows
+from kgen.ops.calling import with_dense_rows
 from kgen.ops.library import TorchOp
 
 OPTIONS = "float? scale, float? softcap, int? left, int? right, bool bottom_right, float dropout_p, bool tf32"
@@ -42,11 +42,10 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("attention")
         *inputs, out, lse, rest = ctx.saved_tensors
         dout = torch.zeros_like(out) if dout is None else with_dense_rows(dout)
         dlse = None if dlse is None else dlse.resolve_neg().contiguous()
-        dq, dk, dv, *dmask = ATTENTION_BACKWARD.below_autograd(
+        dq, dk, dv, *dmask = ATTENTION_BACKWARD.as_gradient(
             *inputs, ctx.options, dout, dlse, out, lse, rest, ctx.needs_input_grad[3]
         )
         return dq, dk, dv, dmask[0] if dmask else None, None, None, None

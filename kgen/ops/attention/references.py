@@ -71,10 +71,11 @@ class _Tile:
 
     def per_key(self, tile: Tensor, rows: Tensor) -> Tensor:
         """tile.T @ rows, summed over each group."""
-        return self._packed(tile).mT @ self._packed(rows)
+        return self._packed(tile).transpose(-2, -1) @ self._packed(rows)
 
     def _packed(self, tensor: Tensor) -> Tensor:
-        return self._factor(tensor).unflatten(-3, self._heads).flatten(-3, -2)
+        (kv_heads, group), (*batch, _, rows, columns) = self._heads, tensor.shape
+        return self._factor(tensor).reshape(*batch, kv_heads, group * rows, columns)
 
     def dropped(self, tile: Tensor) -> Tensor:
         return tile if self.kept is None else tile.where(self.kept, 0) * self._options.boost
@@ -87,7 +88,8 @@ def factor(tensor: Tensor, dtype: torch.dtype, tf32: bool) -> Tensor:
     """Rounded as for the tensor cores, in the type in which they sum."""
     tensor = tensor.to(dtype)
     if tf32 and dtype == torch.float32:  # cuBLAS does so only for some shapes
-        return ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+        rounded = ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+        return tensor + (rounded - tensor).detach() if tensor.requires_grad else rounded
     return tensor.to(torch.promote_types(dtype, torch.float32))
 
 
@@ -142,7 +144,9 @@ def backward(
         """The weights, and the gradients of the masked scores and of the products."""
         tile, rows = _Tile(query, key, value, mask, lengths, seed, options, part), (..., part.queries, None)
         p = (tile.scores - top[rows] - (0 if lse_rest is None else lse_rest[rows])).exp()
-        ds = p * (tile.dropped(tile.product(dout[..., part.queries, :], tile.v.mT)) - delta[rows])
+        # A batched gradient cannot be sliced whole.
+        own_dout, own_delta = (dout, delta.unsqueeze(-1)) if part.queries == ALL else (dout[*rows[:2], :], delta[rows])
+        ds = p * (tile.dropped(tile.product(own_dout, tile.v.mT)) - own_delta)
         return tile, p, ds, ds if options.softcap is None else ds * (1 - (tile.capped / options.softcap) ** 2)
 
     tile, _, _, dproducts = gradients(region._replace(keys=ALL))
