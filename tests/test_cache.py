@@ -17,7 +17,7 @@ from click.testing import CliRunner
 from helpers import DEVICE, ROOT, python
 from small_kernels import BLOCKS, accumulate, by_blocks
 
-from kgen.autotune import autotune
+from kgen.autotune import autotune, database
 from kgen.cache import schema
 from kgen.cache.durations import parse_duration
 from kgen.cache.location import cache_path
@@ -308,6 +308,11 @@ def test_hints_are_marked_and_a_long_list_looks_as_a_short_one(store, monkeypatc
     assert cache("list").splitlines() == [line.rstrip() for line in short.splitlines()]
 
 
+def short_waits(monkeypatch):
+    monkeypatch.setattr("kgen.cache.store.BUSY_TIMEOUT_SECONDS", 0.02)
+    monkeypatch.setattr(database, "SHORT_WAIT_SECONDS", dict.fromkeys(database.SHORT_WAIT_SECONDS, 0.01))
+
+
 def connecting_with(monkeypatch, statement):
     connect = sqlite3.connect
 
@@ -332,6 +337,7 @@ def connecting_with(monkeypatch, statement):
     ],
 )
 def test_a_database_in_trouble_costs_one_warning(trouble, words, store, monkeypatch, contests):
+    short_waits(monkeypatch)
     store.save(RECORD, TRIALS)
     with closing(sqlite3.connect(store.path)) as other:
         match trouble:
@@ -360,3 +366,57 @@ def test_a_database_in_trouble_costs_one_warning(trouble, words, store, monkeypa
     (message,) = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
     assert words in message and str(store.path) in message
     assert len(contests) == 2 and store.path.read_bytes() == before
+
+
+def test_a_large_import_lets_readers_in(store):
+    saved, seen = store.save(RECORD, TRIALS), []
+
+    def entries():
+        # Several times SQLite's page cache.
+        yield from ((replace(with_key(sizes=str(n)), tuned_on="x" * 20_000), TRIALS) for n in range(500))
+        seen.extend(Store(store.path, timeout=0).records(Filter()))
+
+    assert store.merge(entries())["added"] == 500 and seen == [saved]
+
+
+def test_winners_are_stored_and_waited_for_again_after_a_lock(store, monkeypatch):
+    short_waits(monkeypatch)
+    store.check_writable()
+    with closing(sqlite3.connect(store.path)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        with pytest.warns(RuntimeWarning, match="locked"):
+            assert database.save(RECORD, TRIALS, overwrite=False).id is None
+    waits, connect = [], sqlite3.connect
+    monkeypatch.setattr(sqlite3, "connect", lambda path, timeout: waits.append(timeout) or connect(path, timeout))
+    assert [database.save(with_key(sizes=sizes), TRIALS, overwrite=False).id for sizes in "ab"] == [1, 2]
+    assert waits == [0.01, 0.02]
+
+
+@pytest.mark.parametrize("column", ["mine", "id TEXT", "key TEXT NOT NULL DEFAULT 'x'", "twice AS (2)"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_columns_that_a_user_adds_change_nothing(store, tmp_path, version, column):
+    def everything():
+        cache("export", tmp_path / "export")
+        printed = [cache(*command.split(), "--json") for command in ("list", "show 1", "misses")]
+        near = store.near(Bucket(*KEY[:4]))
+        return printed, cache("stats", "--json")["groups"], near, (tmp_path / "export").read_text()
+
+    load_frozen(store, version)
+    before = everything()
+    with closing(sqlite3.connect(store.path)) as db:
+        for table in ["records", "trials", "misses"][column.startswith("id") : version + 1]:
+            db.execute(f"ALTER TABLE {table} ADD COLUMN {column}")
+    assert everything() == before
+    assert cache("import", tmp_path / "export", "--overwrite", "--json")["replaced"] == version
+    store.log_miss(miss := MISS._replace(sizes="n=1"))
+    assert store.misses()[-1] == miss and store.trials(store.find(KEY)) == TRIALS
+
+
+def test_a_required_column_with_no_default_is_named(store):
+    store.check_writable()
+    with closing(sqlite3.connect(store.path)) as db:
+        for table in "records", "misses":
+            db.execute(f"ALTER TABLE {table} ADD COLUMN owner TEXT CHECK (owner NOT NULL)")
+    for write in lambda: store.log_miss(MISS), lambda: store.save(RECORD, TRIALS):
+        with pytest.raises(CacheError, match="owner"):
+            write()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -13,39 +14,53 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_failed: set[Path] = set()
+# After a failure, calls do not stall on a lock that is stuck, but still outwait another process's ordinary write.
+SHORT_WAIT_SECONDS = {"read": 0.1, "log": 0.1, "save": 1.0}
+
+_warned: set[Path] = set()
+_failing: set[tuple[Path, str]] = set()
+_failure: ContextVar[str] = ContextVar("failure", default="")
 
 
 def find(key: Key) -> Record | None:
-    return _attempt(lambda store: store.find(key))
+    return _attempt("read", lambda store: store.find(key))
 
 
 def near(bucket: Bucket) -> list[Record]:
-    return _attempt(lambda store: store.near(bucket)) or []
+    return _attempt("read", lambda store: store.near(bucket)) or []
 
 
 def everything() -> list[Record]:
-    return _attempt(lambda store: store.records(Filter())) or []
+    return _attempt("read", lambda store: store.records(Filter())) or []
 
 
 def log_miss(miss: Miss) -> None:
-    _attempt(lambda store: store.log_miss(miss))
+    _attempt("log", lambda store: store.log_miss(miss))
 
 
 def save(record: Record, trials: Sequence[Trial], *, overwrite: bool) -> Record:
     """The record that stands in the database, or else `record` itself, which has no id."""
-    return _attempt(lambda store: store.save(record, trials, overwrite=overwrite)) or record
+    return _attempt("save", lambda store: store.save(record, trials, overwrite=overwrite)) or record
 
 
-def _attempt(operation: Callable[["Store"], T]) -> T | None:
+def last_failure() -> str:
+    """Why this thread's last operation failed, or nothing if it worked. It tells an unread record from none."""
+    return _failure.get()
+
+
+def _attempt(kind: str, operation: Callable[["Store"], T]) -> T | None:
     from kgen.cache.store import Store  # sqlite-utils imports pandas, where that is installed
 
     path = cache_path()
     try:
-        # Once it has failed, keep trying, but never wait for it again.
-        return operation(Store(path, timeout=0) if path in _failed else Store(path))
+        result = operation(Store(path, SHORT_WAIT_SECONDS[kind]) if (path, kind) in _failing else Store(path))
     except CacheError as error:
-        if path not in _failed:
-            _failed.add(path)
-            warnings.warn(f"kgen {error}. Winners are kept in memory for this process.", RuntimeWarning, stacklevel=1)
+        _failure.set(str(error))
+        _failing.add((path, kind))
+        if path not in _warned:
+            _warned.add(path)
+            warnings.warn(f"kgen {error}. Until it can, winners are kept in memory.", RuntimeWarning, stacklevel=1)
         return None
+    _failure.set("")
+    _failing.discard((path, kind))
+    return result

@@ -108,9 +108,13 @@ class Selector:
         if mode == "warming":  # not remembered, or the call that it stands for would log no miss
             return Choice(_best_guess(task))
         miss = Miss(*task.bucket, task.key.gpu, task.summary(), task.as_json())
-        database.log_miss(miss)
-        what = f"{miss.operator} on {miss.summary} has no record for {miss.gpu}"
-        mend = "run `kgen tune --misses`" if miss.arguments else "run this program once with KGEN_MODE=tune"
+        if failure := database.last_failure():  # the record may well exist, so this is no miss
+            what = f"{miss.operator} on {miss.summary} could not be looked up ({failure})"
+            mend = "call again when the database can be read"
+        else:
+            database.log_miss(miss)
+            what = f"{miss.operator} on {miss.summary} has no record for {miss.gpu}"
+            mend = "run `kgen tune --misses`" if miss.arguments else "run this program once with KGEN_MODE=tune"
         if mode == "strict":
             raise modes.NotTunedError(f"{what}, and the mode is strict: {mend}")
         logging.getLogger("kgen").info("%s, so kgen guesses; to mend that, %s", what, mend)

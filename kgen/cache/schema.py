@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from sqlite_utils import Database
 
-from kgen.cache.records import CacheError
+from kgen.cache.records import CacheError, Key
 
 APPLICATION_ID = int.from_bytes(b"kgen")
 
@@ -45,6 +45,15 @@ def _add_arguments_and_misses(db: Database) -> None:
 # Append only: a released migration is never edited. Only a write migrates, so reads must cope with every format.
 MIGRATIONS: list[Callable[[Database], None]] = [_create_records_and_trials, _add_arguments_and_misses]
 FIRST_WITH_MISSES = 2
+# The columns that each format added to `records`.
+RECORD_COLUMNS = [
+    ("id", *Key._fields, "variant", "config", "microseconds", "tuned_on", "tuned_at"),
+    ("arguments", "origin"),
+]
+
+
+def record_columns(version: int = len(MIGRATIONS)) -> str:
+    return ", ".join(column for added in RECORD_COLUMNS[:version] for column in added)
 
 
 def format_version(db: Database) -> int:

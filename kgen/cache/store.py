@@ -2,6 +2,8 @@
 
 Each operation opens its own connection, so none is shared between threads or carried over a fork. The journal is
 SQLite's default: WAL is unsafe on NFS, where cluster home folders live, and writes are rare.
+
+Users may add columns, so every statement names its own.
 """
 
 import os
@@ -9,7 +11,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, Literal
@@ -23,6 +25,7 @@ BUSY_TIMEOUT_SECONDS = 5.0
 MOST_NEIGHBOURS = 500
 FORGET_MISS = "DELETE FROM misses WHERE (operator, dtype, layout, sizes, gpu) = (?, ?, ?, ?, ?)"
 TRIAL_COLUMNS = "variant, config, status, microseconds, note"
+MISS_COLUMNS = ", ".join(Miss._fields)
 
 Outcome = Literal["added", "replaced", "kept"]
 
@@ -30,7 +33,7 @@ Outcome = Literal["added", "replaced", "kept"]
 @dataclass(frozen=True)
 class Store:
     path: Path
-    timeout: float = BUSY_TIMEOUT_SECONDS
+    timeout: float = field(default_factory=lambda: BUSY_TIMEOUT_SECONDS)
 
     def find(self, key: Key) -> Record | None:
         return next(iter(self._select(*_equal_to(key))), None)
@@ -41,10 +44,10 @@ class Store:
 
     def near(self, bucket: Bucket) -> list[Record]:
         """The bucket's records, and a bounded number that differ from it in their sizes."""
-        family = "SELECT * FROM records WHERE operator = :operator AND dtype = :dtype AND layout = :layout"
         with self._reading() as db:
             if db is None:
                 return []
+            family = f"{_select_records(db)} WHERE operator = :operator AND dtype = :dtype AND layout = :layout"
             # Outwards along the key's index, so that a large family yields the sizes that begin as the bucket's do.
             same, *sides = (
                 db.query(f"{family} AND {condition}", bucket._asdict())
@@ -60,12 +63,13 @@ class Store:
 
     def misses(self, matching: Filter | None = None) -> list[Miss]:
         where, values = _selected_by(matching or Filter())
-        rows = self._query(f"SELECT * FROM misses WHERE {where} ORDER BY rowid", values, schema.FIRST_WITH_MISSES)
-        return [Miss(**row) for row in rows]
+        sql = f"SELECT {MISS_COLUMNS} FROM misses WHERE {where} ORDER BY rowid"
+        return [Miss(**row) for row in self._query(sql, values, schema.FIRST_WITH_MISSES)]
 
     def log_miss(self, miss: Miss) -> None:
         with self._connect(create=True) as db, _write_lock(db):
-            db.execute("INSERT OR IGNORE INTO misses VALUES (?, ?, ?, ?, ?, ?, ?)", miss)
+            # OR IGNORE would also hide a row that a user's NOT NULL column refuses.
+            db.execute(f"INSERT INTO misses ({MISS_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", miss)
 
     def forget_miss(self, miss: Miss) -> None:
         with self._connect() as db, _write_lock(db):
@@ -87,7 +91,7 @@ class Store:
         with self._reading() as db:
             if db is None:
                 return []
-            records = list(db.query(f"SELECT * FROM records WHERE {where} ORDER BY id", values))
+            records = list(db.query(f"{_select_records(db)} WHERE {where} ORDER BY id", values))
             rows = db.execute(
                 f"SELECT record_id, {TRIAL_COLUMNS} FROM trials"
                 f" WHERE record_id IN (SELECT id FROM records WHERE {where}) ORDER BY record_id, position",
@@ -103,7 +107,7 @@ class Store:
         where, values = _selected_by(matching)
         return self._query(
             "SELECT gpu, operator, dtype, count(*) AS records,"
-            " sum((SELECT count(*) FROM trials WHERE record_id = id)) AS trials"
+            " sum((SELECT count(*) FROM trials WHERE record_id = records.id)) AS trials"
             f" FROM records WHERE {where} GROUP BY 1, 2, 3 ORDER BY 1, 2, 3",
             values,
         )
@@ -144,9 +148,12 @@ class Store:
     ) -> dict[Outcome, int]:
         """Saves all or none, and counts what became of them."""
         counts: dict[Outcome, int] = {"added": 0, "replaced": 0, "kept": 0}
-        with self._connect(create=True) as db, _write_lock(db):
-            for record, trials in entries:
-                counts[_put(db, record, trials, overwrite)[1]] += 1
+        with self._connect(create=True) as db:
+            # Changed pages wait in memory. Writing one to the file early would shut readers out until the commit.
+            db.execute("PRAGMA cache_spill = OFF")
+            with _write_lock(db):
+                for record, trials in entries:
+                    counts[_put(db, record, trials, overwrite)[1]] += 1
         return counts
 
     def delete(self, records: Sequence[Record]) -> int:
@@ -166,7 +173,11 @@ class Store:
             return db.execute(f"DELETE FROM records WHERE {where}", values).rowcount
 
     def _select(self, where: str, values: dict[str, Any]) -> list[Record]:
-        return [_from_row(row) for row in self._query(f"SELECT * FROM records WHERE {where} ORDER BY id", values)]
+        with self._reading() as db:
+            if db is None:
+                return []
+            rows = list(db.query(f"{_select_records(db)} WHERE {where} ORDER BY id", values))
+        return [_from_row(row) for row in rows]
 
     def _query(self, sql: str, values: dict[str, Any], since: int = 1) -> list[dict[str, Any]]:
         with self._reading(since) as db:
@@ -217,7 +228,8 @@ def _write_lock(db: Database) -> Iterator[None]:
 
 def _put(db: Database, record: Record, trials: Sequence[Trial], overwrite: bool) -> tuple[Record, Outcome]:
     where, values = _equal_to(record.key)
-    found = [_from_row(row) for row in db.query(f"SELECT * FROM records WHERE {where}", values)]
+    sql = f"SELECT {schema.record_columns()} FROM records WHERE {where}"
+    found = [_from_row(row) for row in db.query(sql, values)]
     for standing in found:
         if not overwrite and (standing.origin, record.origin) != ("hint", "contest"):
             return standing, "kept"
@@ -231,6 +243,10 @@ def _put(db: Database, record: Record, trials: Sequence[Trial], overwrite: bool)
         [(record_id, at, t.variant, t.config, t.status, t.microseconds, t.note) for at, t in enumerate(trials)],
     )
     return replace(record, id=record_id), "replaced" if found else "added"
+
+
+def _select_records(db: Database) -> str:
+    return f"SELECT {schema.record_columns(schema.format_version(db))} FROM records"
 
 
 def _selected_by(matching: Filter) -> tuple[str, dict[str, Any]]:
