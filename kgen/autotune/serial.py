@@ -56,8 +56,12 @@ def _read(value: Any) -> Any:
             raise ValueError(f"{value} is no tensor")
         return Buffer(tuple(shape), _dtype(dtype), strides=tuple(strides), misalignment=misalignment % ALIGNMENT)
     for kind in tuple.__subclasses__():
-        if kind.__name__ == value["class"] and getattr(kind, "_fields", None) == tuple(value["fields"]):
-            return tuple.__new__(kind, [_read(value["fields"][name]) for name in value["fields"]])
+        if (
+            kind.__name__ == value["class"]
+            and (names := getattr(kind, "_fields", ()))
+            and {*names} == {*value["fields"]}
+        ):
+            return tuple.__new__(kind, [_read(value["fields"][name]) for name in names])
     raise ValueError(f"no named tuple {value['class']!r} has the fields {list(value['fields'])}")
 
 

@@ -14,6 +14,7 @@ from kgen.autotune.candidates import Candidate, Walk, all_candidates
 from kgen.autotune.device import identify
 from kgen.autotune.source import digest, source_digest
 from kgen.autotune.timing import Stopwatch
+from kgen.cache.canonical import canonical
 from kgen.cache.records import Bucket, Key
 
 
@@ -89,4 +90,7 @@ class Task(ABC):
         )
 
     def find(self, variant: str, config: str) -> Candidate | None:
-        return next((found for found in self.candidates if found.name == (variant, config)), None)
+        """The order of the config's keys does not matter, but a candidate with its very text comes first."""
+        own = [found for found in self.candidates if found.variant == variant]
+        exact = next((found for found in own if found.config == config), None)
+        return exact or next((found for found in own if canonical(found.config) == canonical(config)), None)

@@ -20,10 +20,9 @@ PART = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*([a-z]+)(?:\s*,)?\s*")
 
 def parse_duration(text: str) -> float:
     """Seconds. A number needs its unit: a bare 90 could be seconds of tuning or days of age."""
-    rest, seconds = text.strip().lower(), 0.0
-    while (part := PART.match(rest)) and part[2] in UNITS:
+    typed, at, seconds = text.strip().lower(), 0, 0.0
+    while (part := PART.match(typed, at)) and part[2] in UNITS:
         seconds += float(part[1]) * UNITS[part[2]]
-        rest = rest[part.end() :]
-        if not rest and math.isfinite(seconds):
+        if (at := part.end()) == len(typed) and math.isfinite(seconds):
             return seconds
     raise ValueError(f"{text!r} is not a duration; write a number and a unit (s, m, h, d or w), as in 90s, 1h30m or 2d")

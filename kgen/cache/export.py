@@ -1,17 +1,19 @@
 """Records as sorted JSON Lines, fit for git. It imports no database code, so that reading shipped hints is quick."""
 
 import json
-import os
 import re
 import reprlib
-import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, BinaryIO, get_args
 
 from kgen.cache import strict_json
+from kgen.cache.canonical import canonical
+from kgen.cache.files import SQLITE_HEADER, is_database, replace_file
 from kgen.cache.records import Key, Origin, Record, Status, Trial
 
 # On every line and not in a header, so that files can be joined, filtered and merged line by line.
@@ -31,22 +33,44 @@ class ExportError(ValueError):
 
 def read_export(path: Path) -> list[tuple[Record, list[Trial]]]:
     """Every record of the file with its trials, or an error: never a part of them."""
+    try:
+        with path.open("rb") as file:
+            return read_stream(file, str(path))
+    except OSError as error:
+        raise ExportError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_stream(file: BinaryIO, name: str) -> list[tuple[Record, list[Trial]]]:
     entries: dict[Key, tuple[Record, list[Trial]]] = {}
     first_lines: dict[Key, int] = {}
-    for number, line in enumerate(_contents(path).splitlines(), 1):
+    for number, line in _record_texts(_contents(file, name)):
         try:
             if entry := _from_line(line):
                 key = entry[0].key
-                if entries.setdefault(key, entry) != entry:
+                if key in entries and _comparable(*entries[key]) != _comparable(*entry):
                     raise ValueError(f"line {first_lines[key]} has another record for the same key; keep one of them")
+                entries.setdefault(key, entry)
                 first_lines.setdefault(key, number)
         except ValueError as error:
-            raise ExportError(f"{path}, line {number}: {error}") from None
+            raise ExportError(f"{name}, line {number}: {error}") from None
     return list(entries.values())
 
 
 def write_export(path: Path, entries: Iterable[tuple[Record, Sequence[Trial]]]) -> None:
-    """Replaces the file in one step, and only by one that `read_export` takes."""
+    """Replaces the file in one step."""
+    lines = export_lines(entries)
+    try:
+        if path.exists() and not path.is_file():
+            raise ExportError(f"cannot write {path}: it is not a plain file")
+        if is_database(path):
+            raise ExportError(f"cannot write {path}: it is a database; name another file, such as records.jsonl")
+        replace_file(path, lines)
+    except OSError as error:
+        raise ExportError(f"cannot write {path}: {error.strerror}") from error
+
+
+def export_lines(entries: Iterable[tuple[Record, Sequence[Trial]]]) -> list[bytes]:
+    """Raises unless `read_export` would take them."""
     lines = []
     for record, trials in sorted(entries, key=lambda entry: entry[0].key):
         try:
@@ -55,39 +79,42 @@ def write_export(path: Path, entries: Iterable[tuple[Record, Sequence[Trial]]]) 
         except ValueError as error:
             raise ExportError(f"cannot export record {record.id} ({record.key.operator!r}): {error}") from None
     if sum(map(len, lines)) > MOST_BYTES:
-        raise ExportError(f"{path} would be over the limit of {MOST_BYTES >> 20} MiB; use --no-trials or a filter")
-    try:
-        _replace(path, lines)
-    except OSError as error:
-        raise ExportError(f"cannot write {path}: {error.strerror}") from error
+        raise ExportError(f"the export would be over the limit of {MOST_BYTES >> 20} MiB; use --no-trials or a filter")
+    return lines
 
 
-def _contents(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            # A pipe has no size, so the read is bounded too.
-            if os.fstat(file.fileno()).st_size <= MOST_BYTES and len(data := file.read(MOST_BYTES + 1)) <= MOST_BYTES:
-                return data
-    except OSError as error:
-        raise ExportError(f"cannot read {path}: {error.strerror}") from error
-    raise ExportError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB for an export; split it between lines")
+def _contents(file: BinaryIO, name: str) -> bytes:
+    # In pieces, since one read sets aside memory for all that it may return.
+    pieces, size = [], 0
+    while piece := file.read(2**20):
+        if (size := size + len(piece)) > MOST_BYTES:
+            raise ExportError(
+                f"{name} is over the limit of {MOST_BYTES >> 20} MiB for an export; split it between lines"
+            )
+        pieces.append(piece)
+    if pieces and pieces[0].startswith(SQLITE_HEADER):
+        raise ExportError(f"{name} is a database, not an export; set KGEN_CACHE to it and run `kgen cache export`")
+    return b"".join(pieces)
 
 
-def _replace(path: Path, lines: list[bytes]) -> None:
-    if path.exists() and not path.is_file():
-        raise ExportError(f"cannot write {path}: it is not a plain file")
-    target = Path(os.path.realpath(path))  # a link stays a link
-    draft = target.with_name(f".kgen-{os.urandom(8).hex()}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+def _record_texts(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each line with its number. A record that jq has spread over lines, from `{` to `}`, counts as its first."""
+    lines = enumerate(data.splitlines(), 1)
+    for number, line in lines:
+        parts = [line]
+        if line.removeprefix(BOM_UTF8).rstrip() == b"{":
+            for _, part in lines:
+                parts.append(part)
+                if part.startswith(b"}"):
+                    break
+        yield number, b" ".join(parts)
+
+
+def _comparable(record: Record, trials: Sequence[Trial]) -> tuple[Record, list[Trial]]:
+    return (
+        replace(record, config=canonical(record.config), arguments=canonical(record.arguments)),
+        [replace(trial, config=canonical(trial.config)) for trial in trials],
+    )
 
 
 def _to_line(record: Record, trials: Sequence[Trial]) -> bytes:
@@ -150,7 +177,7 @@ def _value(name: str, value: Any) -> Any:
     if name == "config":
         if not isinstance(value, dict):
             raise _not_a(name, "an object", value)
-        return json.dumps(value)  # as a candidate spells it: the two are compared as text
+        return json.dumps(value)
     if name == "microseconds":
         if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
             raise _not_a(name, "a number from 0", value)
