@@ -7,9 +7,18 @@ from typing import Any
 from kgen.dtypes import DTYPES, short_name
 
 TOO_LARGE = 1 << 48
+MOST_SHAPE_CHARACTERS = 1000
+
+
+def check_shape_length(text: str) -> None:
+    if len(text) > MOST_SHAPE_CHARACTERS:
+        raise ValueError(
+            f"{text[:20]!r}... is longer than the limit of {MOST_SHAPE_CHARACTERS:,} characters for a shape"
+        )
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
+    check_shape_length(text)
     inside = text.strip().removeprefix("torch.Size").strip("()[] ").removesuffix(",")
     sizes = re.split(r"\s*[x*,\N{MULTIPLICATION SIGN}]\s*|\s+", inside, flags=re.IGNORECASE)
     if not all(re.fullmatch(r"[0-9]+(_[0-9]+)*", size) for size in sizes):
@@ -41,5 +50,5 @@ def parse_value(text: str) -> Any:
     text = re.sub(r"\b(true|false|none)\b", lambda word: word[0].title(), text.strip(), flags=re.IGNORECASE)
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, OverflowError, MemoryError, RecursionError):
         return text

@@ -114,11 +114,32 @@ def test_none_in_options(read, window):
         (ATTENTION + 'shape = "1x2x8x16"\noptions.kv_lengths = "no"', "True or False"),
         (SOFTMAX + 'shape = "1..9999x1..9999x1..9999x1..9999"', "the limit is 50,000"),
         pytest.param("#" * (2**20 + 1), "1 MiB", id="large"),
+        *(
+            pytest.param(text, cause, id=name)
+            for name, text, cause in [
+                ("dots", "a." * 20_000 + "a = 1", "line 1 has a dotted key of more than 8 parts"),
+                ("quoted dots", "a = '''\n'''\n[" + '\'#\' . "\\"".' * 9_000 + "a]", "line 3 has a dotted key"),
+                ("inline dots", 'a = { b = "#", ' + "a." * 20_000 + "a = 1 }", "dotted key"),
+                ("open strings", '"""' + '\\"""' * 100_000 + "\\", "not TOML"),
+                ("nesting", "a = " + "[" * 100_000, "nested too deeply"),
+                ("names", "[sizes]\n" + "".join(f"n{n} = 1\n" for n in range(300)) + SOFTMAX, "limit of 256"),
+                ("digits", SOFTMAX + f'shape = "{"1" * 500_000}"', "1,000 characters"),
+                ("rank", SOFTMAX + f"shape = {[1] * 100_000}", "from 1 to 64 sizes"),
+                ("ranges", SOFTMAX + f"shapes = {['1..99999999'] * 50_000}", "the limit is 50,000"),
+                ("long list", SOFTMAX + f"shape = 'n'\nsizes.n = {['1..99999999'] * 50_000}", "the limit is 50,000"),
+                ("softcap", ATTENTION + f'shape = "1x2x8x16"\noptions.softcap = {10**400}', "softcap must be finite"),
+            ]
+        ),
     ],
 )
 def test_a_fault_is_named(read, text, cause):
     with pytest.raises(ValueError, match=r"work\.toml: .*" + re.escape(cause)):
         read(text)
+
+
+def test_dots_in_comments_and_repeated_names_cost_nothing(read):
+    lists = f"operator = {['softmax'] * 20_000}\ndtype = {['bf16'] * 20_000}\nbackward = false\nshape = 3"
+    assert len(read(f"[[workload]]  # {'a.' * 50}\n{lists}")) == 1
 
 
 def test_too_many_jobs(read, monkeypatch):
@@ -212,8 +233,37 @@ def test_vit_has_one_length(derive):
         (LLAMA | {"torch_dtype": "int8"}, "`torch_dtype`: 'int8' is not a dtype"),
         (LLAMA | {"kv_lora_rank": 512}, "write a workload file"),
         (LLAMA | {"head_dim": 512}, "head sizes up to 256"),
+        (LLAMA | {"vocab_size": 10**400}, "`vocab_size` is larger than"),
+        (LLAMA | {"attention_dropout": 10**400}, "`attention_dropout` must be finite"),
     ],
 )
 def test_an_unusable_config_is_explained(derive, config, cause):
     with pytest.raises(ValueError, match=r"config\.json: .*" + re.escape(cause)):
         derive(config)
+
+
+@pytest.mark.parametrize(
+    "own, usual",
+    [
+        ({"model_type": "distilbert", "dim": 768, "n_heads": 12, "hidden_dim": 3072}, "bert"),
+        ({"model_type": "xlm", "emb_dim": 768, "n_heads": 12, "causal": False}, "bert"),
+        ({"model_type": "flaubert", "emb_dim": 768, "n_heads": 12, "causal": True}, "llama"),
+        ({"model_type": "xglm", "d_model": 768, "attention_heads": 12}, "llama"),
+        ({"model_type": "jetmoe", "hidden_size": 384, "num_attention_heads": 12, "kv_channels": 64}, "llama"),
+    ],
+)
+def test_a_type_with_its_own_names(derive, own, usual):
+    rest = {"max_position_embeddings": 8, "vocab_size": 99}
+    assert derive(own | rest) == derive(BASE | rest | {"model_type": usual})
+
+
+def test_a_config_with_many_labels(derive, tmp_path):
+    labels = [f"label number {n}, or its synonym" for n in range(21_843)]
+    maps = {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
+    (job,) = derive(BASE | maps | {"model_type": "vit", "image_size": 224, "patch_size": 16})
+    assert job.workload.shape == (1, 12, 12, 197, 197, 64) and (tmp_path / "config.json").stat().st_size > 2**20
+
+
+def test_a_length_for_a_vision_model_is_warned_of(derive, caplog):
+    derive(BASE | {"model_type": "vit", "image_size": 224, "patch_size": 16}, max_length=8)
+    assert "--max-length does not apply" in caplog.text

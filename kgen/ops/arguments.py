@@ -41,9 +41,13 @@ def number(name: str, value: Any) -> float:
         value = value.item()
     if type(value) is not float and not isinstance(value, NUMBERS):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not abs(float(value)) <= LARGEST:
+    try:
+        converted = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} must be finite ({LARGEST} at most), not a number of over 300 digits") from None
+    if not abs(converted) <= LARGEST:
         raise ValueError(f"{name} must be finite ({LARGEST} at most), not {value}")
-    return float(value)
+    return converted
 
 
 def wrap_dim(dim: Any, ndim: int) -> int:

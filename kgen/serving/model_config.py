@@ -1,6 +1,7 @@
 """Derives jobs from a Hugging Face model's config.json."""
 
 import json
+import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,14 +11,19 @@ import torch
 from kgen.autotune import Workload
 from kgen.autotune.ahead import Job
 from kgen.dtypes import DTYPES
+from kgen.ops.arguments import number
 from kgen.ops.attention.problems import MOST_KEYS
 from kgen.ops.registry import operator_named
-from kgen.serving.workload_file import add_new_buckets, blaming, read_limited, sizes_between
-from kgen.spelling import parse_dtype
+from kgen.serving.reading import blaming, read_limited
+from kgen.serving.workload_file import add_new_buckets, sizes_between
+from kgen.spelling import TOO_LARGE, parse_dtype
 
 Config = Mapping[str, Any]
 
-ENCODERS = {"albert", "bert", "camembert", "electra", "roberta", "xlm-roberta"}
+# A classifier lists its labels twice, and ImageNet-21k's take 2 MiB.
+MOST_BYTES = 32 << 20
+
+ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "flaubert", "xlm", "roberta", "xlm-roberta"}
 # The tokens that an image has besides its patches.
 VISION = {"clip_vision_model": 1, "deit": 2, "dinov2": 1, "siglip_vision_model": 0, "vit": 1}
 # Without `layer_types`, these alternate between layers with the window and layers without.
@@ -29,6 +35,15 @@ DEFAULTS: dict[str, Config] = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 50.0},
     "gemma3_text": _GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072},
     "qwen3": {"head_dim": 128},
+}
+# Some types have their own names for the usual keys. Elsewhere the same names mean other things.
+_XLM = {"emb_dim": "hidden_size", "n_heads": "num_attention_heads", "causal": "is_decoder"}
+ALIASES = {
+    "distilbert": {"dim": "hidden_size", "n_heads": "num_attention_heads"},
+    "flaubert": _XLM,
+    "jetmoe": {"kv_channels": "head_dim"},
+    "xglm": {"d_model": "hidden_size", "attention_heads": "num_attention_heads"},
+    "xlm": _XLM,
 }
 
 
@@ -52,10 +67,12 @@ def model_workloads(
     path = path / "config.json" if path.is_dir() else path
     with blaming(path):
         try:
-            whole = json.loads(read_limited(path))
+            whole = json.loads(read_limited(path, MOST_BYTES))
         except json.JSONDecodeError as error:
             raise ValueError(f"it is not JSON: {error}") from error
         main, towers = _parts(whole)
+        if max_length is not None and _kind(main) in VISION:
+            logging.getLogger("kgen").warning("--max-length does not apply to %s, whose images have one length", path)
         calls = [
             call
             for batch in batch_sizes or (1,)
@@ -86,7 +103,8 @@ def _parts(whole: Any) -> tuple[Config, list[Config]]:
         raise ValueError(f"kgen cannot derive the attention of a model with `{cause}`; write a workload file")
     tower = whole.get("vision_config")
     towers: list[Config] = [tower] if isinstance(tower, dict) and _kind(tower) in VISION else []
-    return {**DEFAULTS.get(_kind(main), {}), **main}, towers
+    renamed = {usual: main[own] for own, usual in ALIASES.get(_kind(main), {}).items() if own in main}
+    return {**DEFAULTS.get(_kind(main), {}), **renamed, **main}, towers
 
 
 def _calls(config: Config, batch: int, max_length: int | None, training: bool) -> Iterator[Call]:
@@ -148,6 +166,8 @@ def _count(config: Config, *keys: str, default: int | None = None) -> int:
         return default
     if type(value := config[key]) not in (int, float) or value < 1 or value % 1 != 0:
         raise ValueError(f"`{key}` must be a whole number above 0, not {value!r}")
+    if value >= TOO_LARGE:
+        raise ValueError(f"`{key}` is larger than any GPU's memory")
     return int(value)
 
 
@@ -157,7 +177,7 @@ def _amount(config: Config, option: str, *keys: str) -> dict[str, Any]:
         return {}
     if type(value := config[key]) not in (int, float):
         raise ValueError(f"`{key}` must be a number, not {value!r}")
-    return {option: float(value)} if value else {}
+    return {option: number(f"`{key}`", value)} if value else {}
 
 
 def _heads(config: Config) -> tuple[int, int, int]:

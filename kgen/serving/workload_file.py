@@ -3,9 +3,7 @@
 import itertools
 import math
 import re
-import tomllib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +13,11 @@ from kgen.autotune import Operator, Workload
 from kgen.autotune.ahead import Job
 from kgen.dtypes import DTYPES
 from kgen.ops.registry import operator_named, operators_named
-from kgen.spelling import TOO_LARGE, parse_dtype, parse_shape, parse_value
+from kgen.serving.reading import blaming, parse_toml, read_limited
+from kgen.spelling import TOO_LARGE, check_shape_length, parse_dtype, parse_shape, parse_value
 
 MOST_BYTES, MOST_CALLS, MOST_JOBS = 1 << 20, 50_000, 5_000
+MOST_NAMES, MOST_DIMENSIONS = 256, 64
 FILE_KEYS = ("workload", "sizes")
 ENTRY_KEYS = ("operator", "backward", "shape", "shapes", "sizes", "dtype", "dtypes", "dim", "options")
 NUMBER = r"[0-9]+(?:_[0-9]+)*"
@@ -32,6 +32,9 @@ class Pattern(NamedTuple):
     places: Sequence[Hashable]
     values: Mapping[Hashable, Sequence[int]]
 
+    def count_shapes(self) -> int:
+        return math.prod(map(len, self.values.values()))
+
     def shapes(self) -> Iterator[tuple[int, ...]]:
         for values in itertools.product(*self.values.values()):
             chosen = dict(zip(self.values, values, strict=True))
@@ -45,7 +48,7 @@ class Entry(NamedTuple):
     options: Mapping[str, Any]
 
     def calls(self) -> int:
-        return len(self.targets) * sum(math.prod(map(len, pattern.values.values())) for pattern in self.patterns)
+        return len(self.targets) * sum(pattern.count_shapes() for pattern in self.patterns)
 
     def jobs(self) -> Iterator[Job]:
         for (operator, dtype), pattern in itertools.product(self.targets, self.patterns):
@@ -56,10 +59,7 @@ class Entry(NamedTuple):
 def read_workloads(path: Path) -> list[Job]:
     """One job for each bucket that the file's `[[workload]]` tables reach. A fault in the file is a ValueError."""
     with blaming(path):
-        try:
-            document = tomllib.loads(read_limited(path).decode("utf-8-sig"))
-        except tomllib.TOMLDecodeError as error:
-            raise ValueError(f"it is not TOML: {error}") from error
+        document = parse_toml(read_limited(path, MOST_BYTES).decode("utf-8-sig"))
         _check_keys(document, FILE_KEYS)
         tables = document.get("workload")
         if not tables or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
@@ -68,11 +68,7 @@ def read_workloads(path: Path) -> list[Job]:
         for number, table in enumerate(tables, 1):
             with blaming(f"workload {number}"):
                 entries.append(_entry(table, sizes))
-                if (calls := calls + entries[-1].calls()) > MOST_CALLS:
-                    raise ValueError(
-                        f"it brings the file to {calls:,} calls, and the limit is {MOST_CALLS:,}; "
-                        "narrow a range, or name the sizes that vary together"
-                    )
+                _check_calls(calls := calls + entries[-1].calls())
         found: dict[Hashable, Job] = {}
         for number, entry in enumerate(entries, 1):
             with blaming(f"workload {number}"):
@@ -82,25 +78,12 @@ def read_workloads(path: Path) -> list[Job]:
         return list(found.values())
 
 
-def read_limited(path: Path) -> bytes:
-    with open(path, "rb") as file:
-        data = file.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
-        raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
-    return data
-
-
-@contextmanager
-def blaming(place: object) -> Iterator[None]:
-    """Puts the place before a refusal. Operators refuse with any of the last three types."""
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{place}: it is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
-    except RecursionError:
-        raise ValueError(f"{place}: it is nested too deeply") from None
-    except (ValueError, TypeError, IndexError) as error:
-        raise ValueError(f"{place}: {error}") from error
+def _check_calls(calls: int) -> None:
+    if calls > MOST_CALLS:
+        raise ValueError(
+            f"it brings the file to {calls:,} calls or more, and the limit is {MOST_CALLS:,}; "
+            "narrow a range, or name the sizes that vary together"
+        )
 
 
 def add_new_buckets(found: dict[Hashable, Job], jobs: Iterable[Job]) -> None:
@@ -128,16 +111,16 @@ def sizes_between(first: int, last: int) -> list[int]:
 
 def _entry(table: Mapping[str, Any], sizes: Sizes) -> Entry:
     _check_keys(table, ENTRY_KEYS)
-    names = [str(name) for name in _listed(table.get("operator", []))]
+    names = list(dict.fromkeys(map(str, _listed(table.get("operator", [])))))
     if not names:
         raise ValueError("it has no `operator`")
     backward = _typed(table, "backward", True, "true or false")
     operators = operators_named(names) if backward else [operator_named(name) for name in names]
-    dtypes = [
+    dtypes = dict.fromkeys(
         getattr(torch, DTYPES[parse_dtype(str(name))].full_name)
         for key in ("dtype", "dtypes")
         for name in _listed(table.get(key, []))
-    ]
+    )
     targets = [(operator, dtype) for operator in operators for dtype in dtypes or _usual_dtypes(operator)]
 
     shapes = _listed(table.get("shapes", []))
@@ -148,9 +131,13 @@ def _entry(table: Mapping[str, Any], sizes: Sizes) -> Entry:
         raise ValueError("it has no `shape` or `shapes`")
     sizes = {**sizes, **_named_sizes(table)}
     options = _typed(table, "options", {}, "a table, as in { is_causal = true }")
+    patterns, calls = [], 0
+    for shape in shapes:
+        patterns.append(_pattern(shape, sizes))
+        _check_calls(calls := calls + len(targets) * patterns[-1].count_shapes())
     return Entry(
         targets,
-        [_pattern(shape, sizes) for shape in shapes],
+        patterns,
         _typed(table, "dim", -1, "a whole number"),
         {name.replace("-", "_"): _option(value) for name, value in options.items()},
     )
@@ -185,11 +172,14 @@ def _option(value: Any) -> Any:
 
 def _named_sizes(table: Mapping[str, Any]) -> Sizes:
     sizes = {}
-    for name, value in _typed(table, "sizes", {}, 'a table, as in { length = "1..4096" }').items():
+    if len(named := _typed(table, "sizes", {}, 'a table, as in { length = "1..4096" }')) > MOST_NAMES:
+        raise ValueError(f"`sizes` has more names than the limit of {MOST_NAMES}")
+    for name, value in named.items():
         with blaming(f"sizes.{name}"):
             if not name.isidentifier() or name.lower() == "x":
                 raise ValueError("a size's name is a word, and not x, which parts the sizes of a shape")
-            sizes[name] = [size for one in _listed(value) for size in _values(one, {})]
+            values = (size for one in _listed(value) for size in _values(one, {}))
+            sizes[name] = list(itertools.islice(values, MOST_CALLS + 1))  # a shape that uses more is refused
             if not sizes[name]:
                 raise ValueError("it has no values")
     return sizes
@@ -199,6 +189,7 @@ def _values(size: Any, sizes: Sizes) -> Sequence[int]:
     text = str(size).strip()
     if text in sizes:
         return sizes[text]
+    check_shape_length(text)
     if not re.fullmatch(f"{RANGE}|{NUMBER}", text):
         raise ValueError(f'{size!r} is not a size; write a whole number, a range such as "1..8192"{_or_names(sizes)}')
     ends = [int(end) for end in text.split("..")]
@@ -215,8 +206,8 @@ def _or_names(sizes: Sizes) -> str:
 
 def _pattern(shape: Any, sizes: Sizes) -> Pattern:
     parts = [part.strip() if isinstance(part, str) else part for part in _parts(shape, sizes)]
-    if not parts:
-        raise ValueError("a shape needs one size at least")
+    if not 1 <= len(parts) <= MOST_DIMENSIONS:
+        raise ValueError(f"a shape needs from 1 to {MOST_DIMENSIONS} sizes, not {len(parts):,}")
     places = [part if isinstance(part, str) and part in sizes else index for index, part in enumerate(parts)]
     with blaming(f"shape {shape!r}"):
         return Pattern(places, {place: _values(part, sizes) for place, part in zip(places, parts, strict=True)})
@@ -225,8 +216,9 @@ def _pattern(shape: Any, sizes: Sizes) -> Pattern:
 def _parts(shape: Any, sizes: Sizes) -> list[Any]:
     if not isinstance(shape, str):
         return _listed(shape)
+    check_shape_length(shape)
     # With a 1 for each variable, it must be a shape as on the command line.
-    variable = "|".join([RANGE, *sorted(sizes, key=len, reverse=True)])
+    variable = "|".join([RANGE, *sorted((name for name in sizes if name in shape), key=len, reverse=True)])
     text = shape.strip().removeprefix("torch.Size")
     plain = re.sub(variable, "1", text)
     try:
