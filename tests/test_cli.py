@@ -1,11 +1,14 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
-from helpers import ON_GPU, python
-from test_cache import RECORD, TRIALS, with_key
+from helpers import ON_GPU, ROOT, python
+from test_cache import MISS, RECORD, TRIALS, with_key
 
 from kgen.cli import main
 from kgen.cli.options import parse_dtype, parse_option, parse_shape
@@ -159,6 +162,23 @@ def test_dtypes_as_people_type_them():
         ("tune softmax --shape 8x3 --with is_causal", "softmax has no option 'is_causal'"),
         ("explain attention --shape 1x2x3x8 --with window=5", "window must be (left, right)"),
         ("explain attention --shape 1x2x3x8 --with softcap=", "NAME=VALUE"),
+        ("tune --shape 1x2x4x8 --shape 8x3 --with is_causal", "batch x heads"),
+        ("generate --templates . --output -", "standard output"),
+        ("explain attention --shape 1x2x3x8 --with window={[]}", "window must be"),
+        *(
+            pytest.param(args.replace("N", "9" * digits), words, id=f"{args} of {digits} digits")
+            for args, words, digits in [
+                ("explain attention --shape 1x2x3x8 --with softcap=N", "softcap must be finite", 400),
+                ("explain attention --shape 1x2x3x8 --with dropout_p=-N", "dropout_p must be finite", 400),
+                ("explain attention --shape 1x2x3x8 --with softcap=N", "softcap must be a number", 5000),
+                ("explain sample --shape 2x8 --with temperature=N", "temperature must be finite", 400),
+                ("explain softmax --shape 2xN", "larger than any GPU", 400),
+                ("explain softmax --shape 2xN", "1,000 characters", 5000),
+                ("explain softmax --shape 2x8 --dim N", "out of range", 400),
+                ("tune --model config.json --max-length N", "--max-length", 400),
+                ("tune --model config.json --batch-size N", "--batch-size", 400),
+            ]
+        ),
     ],
 )
 def test_errors_are_one_line(args, words):
@@ -167,7 +187,7 @@ def test_errors_are_one_line(args, words):
     assert result.exit_code != 0 and words in line
 
 
-@pytest.mark.parametrize("args", ["cache list", "cache clear --yes", "tune softmax --shape 2x8"])
+@pytest.mark.parametrize("args", ["cache list", "cache clear --yes", "warmup", "tune softmax --shape 2x8"])
 def test_a_broken_database_is_named_and_left_alone(args, cache_file):
     cache_file.write_text("my thesis " * 500)
     assert str(cache_file) in kgen(*args.split(), code=1).stderr
@@ -220,3 +240,107 @@ def test_a_peer_that_is_a_closure_can_be_compiled(monkeypatch):
     factor, x = 3, torch.ones(2)
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     assert compiled(lambda x: x * factor, x)(x).tolist() == [3, 3]
+
+
+def in_shell(line, **streams):
+    env = os.environ | {"PYTHONUNBUFFERED": ""}
+    command = ["sh", "-c", f'"$0" -m kgen {line}', sys.executable]
+    return subprocess.run(command, cwd=ROOT, env=env, text=True, stderr=subprocess.PIPE, **streams)
+
+
+@pytest.mark.parametrize(
+    "line, code, words",
+    [
+        ("cache stats >&-", 0, "standard output is closed"),
+        ("cache show 1 >&- <&-", 0, "standard output is closed"),
+        ("cache export - >&-", 1, "needs stdout"),
+        ("cache import - <&-", 1, "needs stdin"),
+        ("cache clear <&-", 2, "--yes"),
+        *(
+            (f"{command} >/dev/full", 1, "No space")
+            for command in ("cache stats", "cache list --json", "cache export -", "--help")
+        ),
+    ],
+)
+def test_closed_and_full_streams(store, line, code, words):
+    store.save(RECORD, TRIALS)
+    result = in_shell(line)
+    (message,) = [one for one in result.stderr.splitlines() if not (code and one.startswith("Warning"))]
+    assert result.returncode == code and words in message
+
+
+@pytest.mark.parametrize("line", ["cache stats", "cache export -"])
+def test_a_reader_that_has_gone_ends_the_command_quietly(store, line):
+    store.save(RECORD, TRIALS)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing) as pipe:
+        result = in_shell(line, stdout=pipe)
+    assert (result.returncode, result.stderr) == (1, "")
+
+
+def test_tune_needs_no_streams_and_takes_any_budget(store):
+    line = f"tune softmax.backward --shape 2x8 --dtype fp32 --budget {'9' * 30}w <&- >&- 2>&-"
+    assert in_shell(line).returncode == 0 and store.get(1).key.operator == "softmax.backward"
+
+
+def test_a_workload_may_come_from_standard_input():
+    result = in_shell("tune --workload -", input='[[workload]]\noperator = "sofmax"')
+    assert "workload 1: there is no operator 'sofmax'" in result.stderr
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The jobs that `tune` or `warmup` would run."""
+    jobs = []
+    monkeypatch.setattr(sys.modules["kgen.cli.tune"], "_run", lambda given, *rest: jobs.extend(given) or ([], 0))
+    monkeypatch.setattr("kgen.serving.warming.warm", lambda given: jobs.extend(given) or len(given))
+    return jobs
+
+
+@pytest.mark.parametrize("command", ["tune --misses", "warmup"])
+def test_dtypes_filter_misses_and_records(command, store, planned):
+    from kgen.cli.jobs import make_jobs
+
+    for job in make_jobs(["softmax.backward"], [(2, 8)], None, ["fp16", "bf16", "fp32"], {}, False):
+        task = job.task()
+        store.save(replace(RECORD, key=task.key, arguments=task.as_json()), [])
+        store.log_miss(MISS._replace(dtype=task.bucket.dtype, arguments=task.as_json(), operator=job.operator.name))
+    for dtypes in ["bf16"], ["bf16", "fp32"], []:
+        planned.clear()
+        kgen(*command.split(), *(f"--dtype={dtype}" for dtype in dtypes))
+        assert [job.task().bucket.dtype for job in planned] == (dtypes or ["fp16", "bf16", "fp32"])
+
+
+def test_a_shape_or_dtype_that_an_operator_refuses_leaves_it_the_others(planned):
+    kgen("tune", "--shape", "1x2x4x8", "--shape", "8x3", "--dtype", "fp64", "--dtype", "fp16")
+    assert [str(job.workload) for job in planned if job.operator.name == "attention"] == ["fp16 1x2x4x8"]
+
+
+@pytest.mark.parametrize(
+    "args, option",
+    [
+        ("cache list --op a --operator b", "--op"),
+        ("tune softmax --shape 2x8 --dim 0 --shape 3x8 --dim 1", "--dim"),
+        ("explain attention --shape 1x2x3x8 --with softcap=1 --with softcap=2", "--with softcap"),
+    ],
+)
+def test_a_repeat_of_an_option_with_one_value_is_named(args, option, planned):
+    assert kgen(*args.split()).stderr == f"Warning: {option} takes one value, so only the last counts\n"
+
+
+def test_a_plot_never_replaces_a_database(store, tmp_path):
+    store.save(RECORD, TRIALS)
+    plot = shutil.copy(store.path, tmp_path / "plot.png")
+    assert "is a database" in kgen("bench", "--plot", str(plot), code=2).stderr
+
+
+def test_a_plot_of_models_alone_is_warned_of(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr("kgen.bench.run.run_benchmark", lambda *args, **options: sys.exit(0))
+    assert "will not be written" in kgen("bench", "models", "--plot", str(tmp_path / "plot.png")).stderr
+
+
+def test_one_long_cell_does_not_widen_every_row(store):
+    store.merge([(with_key(operator="x" * 100_000), []), *((with_key(sizes=str(n)), []) for n in range(100))])
+    assert 100_000 < len(kgen("cache", "list").stdout) < 300_000

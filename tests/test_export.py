@@ -1,14 +1,19 @@
 import json
 import os
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from click.testing import CliRunner
 from helpers import ROOT, python
 from test_cache import HINT, RECORD, TRIALS, cache, with_key
 
 from kgen.cache import export
 from kgen.cache.export import ExportError, read_export, write_export
 from kgen.cache.records import CacheError, Filter, Trial
+from kgen.cache.store import Store
+from kgen.cli import main
 
 FROZEN = ROOT / "tests/data/export_1.jsonl"  # every later kgen must read it, so never edit it
 ENTRIES = [(HINT, []), (RECORD, TRIALS)]
@@ -61,8 +66,10 @@ def test_configs_and_text_survive_byte_for_byte(store, file):
         f"\ufeff{FIRST}\n\ufeff{SECOND}\n{FIRST}\n",
         json.dumps(json.loads(FIRST), ensure_ascii=False, separators=(",", ":")) + f"\r{SECOND}",
         FIRST.replace(', "trials": []', "") + f"\n{SECOND}",
+        "\n".join(json.dumps(json.loads(line), indent=2) for line in (FIRST, SECOND)),
+        f"{FIRST}\n{SECOND}\n" + json.dumps(json.loads(FIRST), sort_keys=True),
     ],
-    ids=["windows", "blank", "joined", "compact", "no trials"],
+    ids=["windows", "blank", "joined", "compact", "no trials", "indented", "repeated with sorted keys"],
 )
 def test_files_as_people_save_them(file, text):
     file.write_bytes(text.encode())
@@ -72,6 +79,7 @@ def test_files_as_people_save_them(file, text):
 BAD_LINES = [
     (SECOND[:-20], "not JSON"),
     ("<<<<<<< HEAD", "git conflict marker"),
+    ('{\n  "format": 1,', "not JSON"),
     ("[]", "not an object with a 'format'"),
     (changed(format=2, later=1), "a newer kgen wrote it (format 2"),
     (changed(format=True), "'format' must be"),
@@ -155,3 +163,41 @@ def test_an_export_keeps_links_and_modes_and_spares_pipes(file, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(ExportError, match="not a plain file"):
         write_export(pipe, ENTRIES)
+
+
+def test_an_export_never_replaces_a_database(store, tmp_path):
+    store.save(RECORD, TRIALS)
+    Store(ours := tmp_path / "other.db").save(HINT, [])
+    with closing(sqlite3.connect(foreign := tmp_path / "thesis.jsonl")) as db:
+        db.execute("CREATE TABLE chapters (text)")
+    (link := tmp_path / "link").symlink_to(ours)
+    (journal := tmp_path / "other.db-wal").write_text("not yet in the file")
+    for path in ours, foreign, link, journal:
+        before = path.read_bytes()
+        assert "it is a database" in cache("export", path, code=1) and path.read_bytes() == before
+    assert "is a database, not an export" in cache("import", ours, code=1)
+
+
+def test_a_dash_is_standard_output_or_input(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store.merge(ENTRIES)
+    for options in [], ["--json"]:
+        assert CliRunner().invoke(main, ["cache", "export", "-", *options]).stdout_bytes == FROZEN.read_bytes()
+    assert list(tmp_path.iterdir()) == [store.path]
+    cache("export", "./-")
+    assert read_export(tmp_path / "-") == ENTRIES
+    cache("clear", "--yes")
+    assert "standard input, line 2" in CliRunner().invoke(main, ["cache", "import", "-"], f"{FIRST}\n[]").stderr
+    assert "Added 1 record" in CliRunner().invoke(main, ["cache", "import", "-"], SECOND).stdout
+    assert [record.key for record in store.records(Filter())] == [RECORD.key]
+
+
+def test_a_small_import_needs_little_memory(store, file):
+    write_export(file, [(with_key(sizes=str(n)), TRIALS) for n in range(50)])
+    cap = "import resource; resource.setrlimit(resource.RLIMIT_AS, (250 << 20, 250 << 20))"
+    assert "Added 50" in python("-c", f"{cap}; from kgen.cli import main; main()", "cache", "import", file).stdout
+
+
+def test_running_out_of_memory_is_one_line(monkeypatch):
+    monkeypatch.setattr(export, "_contents", lambda *args: bytes(1 << 60))
+    assert "not enough memory" in cache("import", FROZEN, code=1)

@@ -2,12 +2,14 @@
 
 import json
 import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import torch
 from helpers import DEVICE, ROOT, needs_gpu, python, randn
 from small_kernels import by_blocks
+from test_cache import cache, short_waits
 from triton import Config
 from user_operators import operator, twice, variant
 
@@ -222,3 +224,56 @@ def test_the_shipped_hints_name_buckets_and_winners_of_todays_operators():
         task = task_for(operators()[record.key.operator], serial.from_json(record.arguments))
         assert task.bucket == record.key[:4] and record.variant in task.variant_names
     assert records
+
+
+def test_a_lock_is_named_and_is_no_miss(store, monkeypatch, caplog):
+    short_waits(monkeypatch)
+    doubler()(x := randn(50))
+    double = doubler()
+    with closing(sqlite3.connect(store.path)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        kgen.configure(mode="strict")
+        with pytest.warns(RuntimeWarning), pytest.raises(kgen.NotTunedError, match="database is locked") as error:
+            double(x)
+        kgen.configure(mode="frozen")
+        with caplog.at_level("INFO", "kgen"):
+            assert torch.equal(doubler()(x), 2 * x)
+    assert "locked" in caplog.text and "no record" not in caplog.text + str(error.value)
+    kgen.configure(mode="strict")
+    assert torch.equal(double(x), 2 * x) and not store.misses()
+    with pytest.raises(kgen.NotTunedError, match="has no record"):
+        double(randn(500))
+
+
+def test_a_call_works_with_a_users_column(store, contests):
+    store.check_writable()
+    with closing(sqlite3.connect(store.path)) as db:
+        db.execute("ALTER TABLE records ADD COLUMN owner TEXT")
+    x = randn(50)
+    assert all(torch.equal(doubler()(x), 2 * x) for _ in range(2)) and len(contests) == 1
+
+
+@pytest.mark.parametrize("imported", [True, False], ids=["imported", "already stored"])
+def test_a_config_that_jq_has_rewritten_is_a_hit(store, tmp_path, imported):
+    def double():
+        return operator("double", variant("good", blocks=BLOCKS, STRAY=0, FACTOR=2.0))
+
+    double()(x := randn(50))
+    rewritten = {"BLOCK": 64, "FACTOR": 2, "STRAY": 0, "num_warps": 4}
+    if imported:
+        line = json.loads(cache("export", "-")) | {"config": rewritten}
+        (file := tmp_path / "sorted").write_text(json.dumps(line, sort_keys=True, indent=2))
+        cache("import", file, "--overwrite")
+    else:
+        store.save(replace(store.get(1), config=json.dumps(rewritten)), [], overwrite=True)
+    kgen.configure(mode="strict")
+    assert torch.equal(double()(x), 2 * x) and kgen.explain(double(), x).config["BLOCK"] == 64
+    assert kgen.explain(double(), randn(500)).config["BLOCK"] == 64  # as a hint
+    assert task_for(double(), [x]).find("good", json.dumps(rewritten | {"STRAY": False})) is None
+
+
+def test_the_order_of_keys_in_stored_arguments_does_not_matter():
+    attention = operators()["attention"]
+    text = Job(attention, attention.workloads[0]).task().as_json()
+    in_order = json.dumps(json.loads(text), sort_keys=True, separators=(",", ":"))
+    assert in_order != text and serial.to_json(serial.from_json(in_order)) == text

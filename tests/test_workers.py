@@ -8,11 +8,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from click.testing import CliRunner
 from helpers import ON_GPU, ROOT, needs_gpu, python
 
 from kgen.cache.records import Filter
+from kgen.cli import main
 
 IMPORT = "--import", ROOT / "tests/user_operators.py"
 
@@ -133,3 +136,22 @@ def test_ray_retries_a_lost_workers_job_and_fills_one_database(cluster, store, t
     assert "3 tuned" in kgen("tune", "spread", "--ray", address, *IMPORT, env=env).stdout
     assert sorted(record.key.sizes for record in store.records(Filter())) == ["n=1024", "n=128", "n=16"]
     assert (tmp_path / "lost").exists() and not (tmp_path / "never written").exists()
+
+
+@pytest.mark.parametrize(
+    "gpus_up, interpret, gpus_asked, words",
+    [(0, "1", 0, "set TRITON_INTERPRET=0"), (0, "0", 1, "the jobs ask for one"), (2, "1", 1, None)],
+)
+def test_a_cluster_with_no_gpu_up_is_named_and_can_be_asked_for_one(gpus_up, interpret, gpus_asked, words, monkeypatch):
+    ray = pytest.importorskip("ray")
+    from kgen.ops.registry import operators
+
+    operators()  # Triton reads the variable as it loads
+    # The GPUs go away after the first look, as idle nodes do.
+    resources = mock.Mock(side_effect=[{"CPU": 1, "GPU": gpus_up}, {"CPU": 1}])
+    remote = mock.Mock(side_effect=SystemExit)
+    monkeypatch.setattr("kgen.serving.cluster.ray", mock.Mock(ray, cluster_resources=resources, remote=remote))
+    args = ["tune", "softmax", "--shape", "2x8", "--ray", "mocked"]
+    result = CliRunner().invoke(main, args, env={"TRITON_INTERPRET": interpret}, catch_exceptions=False)
+    assert remote.call_args.kwargs["num_gpus"] == gpus_asked
+    assert ("has no GPU up" in result.stderr and words in result.stderr) if words else not result.stderr

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kgen.bench.results import Report, Summary, limit_names
+from kgen.cache.files import is_database
+from kgen.cache.location import cache_path
 from kgen.cli.jobs import INTERPRETER_NOTICE, import_option, is_small, make_jobs, prepare
-from kgen.cli.options import json_option, workload_options
-from kgen.cli.output import microseconds, print_json, print_table, track
+from kgen.cli.options import Command, json_option, workload_options
+from kgen.cli.output import microseconds, print_json, print_table, track, warn
 
 if TYPE_CHECKING:
     from kgen.autotune import Operator, Workload
@@ -22,7 +24,7 @@ MODELS = "models"
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-@click.command()
+@click.command(cls=Command)
 @workload_options
 @import_option
 @json_option
@@ -55,6 +57,8 @@ def bench(
     names = [name for name in operators if name != MODELS]
     with_models = _wants_models(operators, bool(shapes or dtypes or options or dim is not None), interpreting)
     jobs = make_jobs(names, shapes, dim, dtypes, options, interpreting, _cases) if names or not operators else []
+    if plot and not jobs:
+        warn(f"--plot draws operators and not `models`, so {plot} will not be written")
     from kgen.bench.run import run_benchmark
 
     with redirect_stdout(sys.stderr):  # peers print
@@ -82,6 +86,8 @@ def _wants_models(operators: Sequence[str], is_narrowed: bool, interpreting: boo
 
 def _check_plot(path: Path) -> None:
     """Before minutes of measuring, not after."""
+    if is_database(path) or path.resolve() == cache_path().resolve():
+        raise click.UsageError(f"{path} is a database; name another file for --plot")
     if importlib.util.find_spec("matplotlib") is None:
         raise click.UsageError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in PLOT_SUFFIXES or not path.parent.is_dir():

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kgen.cache.durations import parse_duration
-from kgen.cache.export import read_export, write_export
+from kgen.cache.export import export_lines, read_export, read_stream, write_export
 from kgen.cache.location import cache_path
 from kgen.cache.records import Filter, Record
 from kgen.cache.stale import stale
 from kgen.cache.text import bucket_text, config_text
-from kgen.cli.options import json_option, together
+from kgen.cli.options import Command, json_option, together
 from kgen.cli.output import microseconds, print_json, print_table, printable
+from kgen.cli.streams import data_stream
 from kgen.dtypes import DTYPES, short_name
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ filter_options = together(
 )
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-file_argument = click.argument("file", type=click.Path(dir_okay=False, readable=False, path_type=Path))
+# Text, since a Path would not tell `-` from `./-`.
+file_argument = click.argument("file", type=click.Path(dir_okay=False, readable=False, allow_dash=True))
 
 
 def _store() -> "Store":
@@ -104,6 +106,9 @@ def _confirm_deleting(what: str) -> None:
 @click.group()
 def cache() -> None:
     """Inspect, share or delete the stored winners."""
+
+
+cache.command_class = Command
 
 
 @cache.command("list")
@@ -201,33 +206,38 @@ def misses(as_json: bool, **filters: str | None) -> None:
 @filter_options
 @click.option("--no-trials", is_flag=True, help="Write the winners only.")
 @json_option
-def export(file: Path, no_trials: bool, as_json: bool, **filters: str | None) -> None:
-    """Write the records to FILE as sorted JSON Lines.
+def export(file: str, no_trials: bool, as_json: bool, **filters: str | None) -> None:
+    """Write the records to FILE as sorted JSON Lines. A FILE of - is standard output.
 
     \b
       kgen cache export h100.jsonl --gpu H100 --no-trials
     """
     store, matching = _store(), Filter(**filters)
-    if file.resolve() == store.path.resolve():
+    if file != "-" and Path(file).resolve() == store.path.resolve():
         raise click.UsageError(f"{file} is the database itself; name another file, such as records.jsonl")
     entries = [(record, []) for record in store.records(matching)] if no_trials else store.with_trials(matching)
     if not entries:  # a mistyped filter must not empty a good export
         cause = "no records match" if any(filters.values()) else "there are no records"
-        raise click.ClickException(f"{cause} in {store.path}, so {file} was not written")
-    write_export(file, entries)
-    if as_json:
-        print_json({"exported": len(entries), "path": str(file)})
+        raise click.ClickException(f"{cause} in {store.path}, so nothing was written")
+    if to_stdout := file == "-":
+        (stream := data_stream("stdout")).writelines(export_lines(entries))
+        stream.flush()
     else:
-        click.echo(f"Exported {_count(len(entries))} to {file}.")
+        write_export(Path(file), entries)
+    place = "standard output" if to_stdout else str(Path(file))
+    if as_json:
+        print_json({"exported": len(entries), "path": str(Path(file))}, err=to_stdout)
+    else:
+        click.echo(f"Exported {_count(len(entries))} to {place}.", err=to_stdout)
 
 
 @cache.command("import")
 @file_argument
 @click.option("--overwrite", is_flag=True, help="Replace the standing record of a key that FILE also has.")
 @json_option
-def import_records(file: Path, overwrite: bool, as_json: bool) -> None:
-    """Merge an export into the database: all of it, or nothing."""
-    entries = read_export(file)
+def import_records(file: str, overwrite: bool, as_json: bool) -> None:
+    """Merge an export into the database: all of it, or nothing. A FILE of - is standard input."""
+    entries = read_stream(data_stream("stdin"), "standard input") if file == "-" else read_export(Path(file))
     counts = _store().merge(entries, overwrite=overwrite)
     if as_json:
         print_json(counts)

@@ -7,12 +7,12 @@ from typing import Any
 import click
 
 from kgen.cli.jobs import import_option, prepare
-from kgen.cli.options import json_option, parse_dtype, parse_shape, with_option
+from kgen.cli.options import Command, json_option, parse_dtype, parse_shape, with_option
 from kgen.cli.output import print_json, printable
 from kgen.dtypes import DTYPES
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("operator", metavar="OP")
 @click.option("--shape", type=parse_shape, metavar="SHAPE", required=True, help="The input's shape, such as 8x300.")
 @click.option("--dim", default=-1, show_default=True, help="The dimension to reduce.")

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import click
 
+from kgen.cli.options import Command
 
-@click.command()
+
+@click.command(cls=Command)
 @click.option(
     "--templates",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -23,6 +25,8 @@ def generate(templates: Path | None, output: Path | None, check: bool) -> None:
 
     if (templates is None) != (output is None):
         raise click.UsageError("--templates and --output go together")
+    if output == Path("-"):
+        raise click.UsageError("--output is a folder, and cannot be standard output")
     folders = ["--templates", str(templates), "--output", str(output)] if templates else []
     templates, output = templates or render.TEMPLATES, output or render.GENERATED
     found = render.differences(output, templates) if check else render.write(output, templates)

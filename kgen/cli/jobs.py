@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kgen.cli.options import together
+from kgen.cli.output import warn
 from kgen.dtypes import DTYPES
+from kgen.spelling import TOO_LARGE
 
 if TYPE_CHECKING:
     from kgen.autotune import Operator, Workload
@@ -25,6 +27,12 @@ INTERPRETER_NOTICE = (
 )
 
 
+def _input_path(text: str) -> Path:
+    return Path("/dev/stdin" if text == "-" else text)
+
+
+_SIZE = click.IntRange(1, TOO_LARGE - 1)
+
 import_option = click.option(
     "--import",
     "imports",
@@ -33,10 +41,12 @@ import_option = click.option(
     help="Also find the OPERATORS of this module or .py file. Repeatable.",
 )
 file_options = together(
-    click.option("--workload", type=click.Path(path_type=Path), metavar="FILE", help="The workloads in a TOML file."),
-    click.option("--model", type=click.Path(path_type=Path), metavar="PATH", help="Those of a Hugging Face config."),
-    click.option("--batch-size", "batch_sizes", type=click.IntRange(1), multiple=True, help="For --model. Repeatable."),
-    click.option("--max-length", type=click.IntRange(1), help="For --model: the longest sequence."),
+    click.option("--workload", type=_input_path, metavar="FILE", help="The workloads in a TOML file."),
+    click.option("--model", type=_input_path, metavar="PATH", help="Those of a Hugging Face config."),
+    click.option(
+        "--batch-size", "batch_sizes", type=_SIZE, metavar="N", multiple=True, help="For --model. Repeatable."
+    ),
+    click.option("--max-length", type=_SIZE, metavar="N", help="For --model: the longest sequence."),
     click.option("--training", is_flag=True, help="For --model: backward passes too."),
 )
 
@@ -56,9 +66,23 @@ def prepare(imports: Sequence[str], ray_address: str | None = None, *, keep_mode
         include(module)
     if ray_address is None:
         return INTERPRETING
+    return not _wants_cluster_gpus(ray_address)
+
+
+def _wants_cluster_gpus(address: str) -> bool:
+    """Ray does not say whether a cluster that has no GPU could start one, so the user does."""
     from kgen.serving.cluster import connect
 
-    return not connect(ray_address)
+    if connect(address):
+        return True
+    if os.environ.get("TRITON_INTERPRET") == "0":
+        warn("the Ray cluster has no GPU up; the jobs ask for one, and wait until it starts")
+        return True
+    warn(
+        "the Ray cluster has no GPU up, so the kernels run in the interpreter, which tunes nothing for a GPU; "
+        "if the cluster autoscales, set TRITON_INTERPRET=0 to ask it for one"
+    )
+    return False
 
 
 def is_small(workload: "Workload") -> bool:
@@ -84,6 +108,7 @@ def make_jobs(
     from kgen.ops.registry import operators_named
 
     chosen, jobs, refusals = [getattr(torch, DTYPES[name].full_name) for name in dtypes], [], []
+    taken: set[object] = set()
     for operator in operators_named(names):
         workloads = [work for work in operator.workloads if is_small(work)] if interpreting else by_default(operator)
         if interpreting and not (workloads or shapes) and operator.workloads:
@@ -95,14 +120,18 @@ def make_jobs(
             inputs = [Workload(shape, torch.float32, dims, options=options) for shape in shapes] or workloads
             each_dtype = chosen or [work.dtype for work in workloads] or [torch.float32]
             workloads = [replace(work, dtype=dtype) for dtype in each_dtype for work in inputs]
-        own = [Job(operator, workload) for workload in dict.fromkeys(workloads)]
-        try:
-            jobs += [job for job in own if job.task()]
-        except (TypeError, ValueError) as refusal:
-            refusals.append(refusal)
-    # With no operator named, the workloads are for those that take them.
-    if refusals and (names or not jobs):
-        raise refusals[0]
+        for workload in dict.fromkeys(workloads):
+            try:
+                (job := Job(operator, workload)).task()
+                jobs.append(job)
+                taken |= {workload.shape, workload.dtype}
+            except (TypeError, ValueError) as refusal:
+                refusals.append((workload, refusal))
+    # With no operator named, each shape and dtype is for those that take it, and one of them must.
+    untaken = {*shapes, *chosen} - taken
+    for workload, error in refusals:
+        if names or not jobs or untaken & {workload.shape, workload.dtype}:
+            raise error
     return _checked(jobs, interpreting)
 
 

@@ -12,6 +12,7 @@ from rich.table import Table
 
 # rich takes about a millisecond to lay out a row.
 MOST_WRAPPED_ROWS = 200
+WIDEST_COLUMN = 1000
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -20,13 +21,17 @@ def _console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
-def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
+def warn(message: str) -> None:
+    click.echo(f"Warning: {printable(message)}", err=True)
+
+
+def print_json(value: Any, *, err: bool = False) -> None:
+    click.echo(json.dumps(value, indent=2), err=err)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequence[str] = ()) -> None:
     cells = [[printable(value) for value in row] for row in rows]
-    if len(cells) > MOST_WRAPPED_ROWS:
+    if len(cells) > MOST_WRAPPED_ROWS or any(len(cell) > WIDEST_COLUMN for row in cells for cell in row):
         _print_unwrapped([headers, *cells], [header in numeric for header in headers])
         return
     table = Table(box=None, pad_edge=False, header_style="bold")
@@ -42,7 +47,7 @@ def _print_unwrapped(rows: Sequence[Sequence[str]], to_the_right: Sequence[bool]
     columns = []
     for column, right in zip(zip(*rows, strict=True), to_the_right, strict=True):
         lengths = [len(cell) if cell.isascii() else cell_len(cell) for cell in column]
-        width, pad = max(lengths), str.rjust if right else str.ljust
+        width, pad = min(max(lengths), WIDEST_COLUMN), str.rjust if right else str.ljust
         columns.append([pad(cell, width + len(cell) - length) for cell, length in zip(column, lengths, strict=True)])
     click.echo("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)))
 

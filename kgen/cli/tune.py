@@ -3,16 +3,17 @@
 import importlib.util
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from kgen.cache.durations import parse_duration
 from kgen.cache.location import cache_path
-from kgen.cache.records import Miss
+from kgen.cache.records import Filter, Miss
 from kgen.cache.text import config_text
 from kgen.cli.jobs import INTERPRETER_NOTICE, file_jobs, file_options, import_option, make_jobs, prepare
-from kgen.cli.options import workload_options
+from kgen.cli.options import Command, workload_options
 from kgen.cli.output import microseconds, print_table, printable, track
 
 if TYPE_CHECKING:
@@ -22,9 +23,13 @@ if TYPE_CHECKING:
 
 # `poll` takes no more than 24 days.
 LONGEST_WAIT_SECONDS = 7 * 24 * 3600
+# Longer than any run, and short enough for a timeout.
+LONGEST_BUDGET_SECONDS = 10**9
+# A winner outwaits a large import, and does not end the run.
+LOCK_WAIT_SECONDS = 120
 
 
-@click.command()
+@click.command(cls=Command)
 @workload_options
 @file_options
 @import_option
@@ -65,7 +70,7 @@ def tune(
       kgen tune --model config.json --budget 10m
       kgen tune --misses
     """
-    deadline = None if budget is None else time.monotonic() + budget
+    deadline = None if budget is None else time.monotonic() + min(budget, LONGEST_BUDGET_SECONDS)
     time_limit = min(time_limit, LONGEST_WAIT_SECONDS)
     if (misses or files["workload"] or files["model"]) and (operators or shapes or options or dim is not None):
         raise click.UsageError("--misses, --workload and --model name their own operators and shapes")
@@ -75,27 +80,30 @@ def tune(
     from kgen.cache.store import Store
 
     store = Store(cache_path())
-    logged = _tunable_misses(store) if misses else []
+    logged = _tunable_misses(store, dtypes) if misses else []
     jobs = [*(job for job, _ in logged), *file_jobs(dtypes, interpreting, **files)]
     if not (misses or files["workload"] or files["model"]):
         jobs = make_jobs(operators, shapes, dim, dtypes, options, interpreting)
     store.check_writable()
+    store = replace(store, timeout=LOCK_WAIT_SECONDS)
     jobs = list({job.task().bucket: job for job in reversed(jobs)}.values())[::-1]
 
-    outcomes, expected = _run(jobs, store, force, deadline, time_limit, address) if jobs else ([], 0)
+    outcomes, expected = _run(jobs, store, force, deadline, time_limit, address, interpreting) if jobs else ([], 0)
     tuned = {(*outcome.record.key[:4], outcome.record.key.gpu) for _, outcome in outcomes if outcome.record}
     for _, miss in logged:
         if miss[:5] in tuned:
             store.forget_miss(miss)
-    _report(sorted(outcomes, key=lambda pair: jobs.index(pair[0])), expected - len(outcomes), interpreting)
+    positions = {id(job): position for position, job in enumerate(jobs)}
+    _report(sorted(outcomes, key=lambda pair: positions[id(pair[0])]), expected - len(outcomes), interpreting)
 
 
-def _tunable_misses(store: "Store") -> list[tuple["Job", Miss]]:
+def _tunable_misses(store: "Store", dtypes: Sequence[str]) -> list[tuple["Job", Miss]]:
     from kgen.autotune.ahead import Job, StoredCall
     from kgen.ops.registry import operators
 
     tunable = []
-    for miss in store.misses():
+    filters = [Filter(dtype=dtype) for dtype in dtypes] or [Filter()]
+    for miss in dict.fromkeys(miss for matching in filters for miss in store.misses(matching)):
         try:
             if not miss.arguments:
                 raise ValueError("only its own program can call it; run that once with KGEN_MODE=tune")
@@ -109,7 +117,13 @@ def _tunable_misses(store: "Store") -> list[tuple["Job", Miss]]:
 
 
 def _run(
-    jobs: Sequence["Job"], store: "Store", force: bool, deadline: float | None, time_limit: float, address: str | None
+    jobs: Sequence["Job"],
+    store: "Store",
+    force: bool,
+    deadline: float | None,
+    time_limit: float,
+    address: str | None,
+    interpreting: bool,
 ) -> tuple[list[tuple["Job", "Outcome"]], int]:
     """The outcomes, and how many there would be with no deadline."""
     from kgen.autotune.ahead import precompile
@@ -122,7 +136,7 @@ def _run(
     else:
         from kgen.serving.cluster import cluster_crews
 
-        crews = cluster_crews(finder, time_limit)
+        crews = cluster_crews(finder, time_limit, on_gpus=not interpreting)
     try:
         if address is None:
             untuned = [job for job in jobs if force or not job.is_tuned(by_contest=True)]

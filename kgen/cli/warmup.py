@@ -5,13 +5,17 @@ from typing import Any
 
 import click
 
+from kgen.cache.location import cache_path
+from kgen.cache.records import Filter
 from kgen.cli.jobs import file_jobs, file_options, import_option, prepare
-from kgen.cli.options import parse_dtype
+from kgen.cli.options import Command, parse_dtype
 
 
-@click.command()
+@click.command(cls=Command)
 @file_options
-@click.option("--dtype", "dtypes", type=parse_dtype, metavar="DTYPE", multiple=True, help="For --model. Repeatable.")
+@click.option(
+    "--dtype", "dtypes", type=parse_dtype, metavar="DTYPE", multiple=True, help="This dtype only. Repeatable."
+)
 @import_option
 def warmup(dtypes: Sequence[str], imports: Sequence[str], **files: Any) -> None:
     """Compile the winners into Triton's cache, and time nothing.
@@ -23,11 +27,13 @@ def warmup(dtypes: Sequence[str], imports: Sequence[str], **files: Any) -> None:
       kgen warmup --workload serving.toml
     """
     prepare(imports)
+    from kgen.cache.store import Store
     from kgen.serving.warming import recorded_jobs, warm
 
     jobs = file_jobs(dtypes, False, **files)
     if not (files["workload"] or files["model"]):
-        jobs = recorded_jobs()
+        store, filters = Store(cache_path()), [Filter(dtype=dtype) for dtype in dtypes] or [Filter()]
+        jobs = recorded_jobs(record for matching in filters for record in store.records(matching))
     count = warm(jobs)
     click.echo(f"{count} buckets are warm.")
     if count < len(jobs):

@@ -18,10 +18,9 @@ RETRIES = 3
 _supervisors: dict[str | None, Supervisor] = {}
 
 
-def cluster_crews(find_operator: Callable[[str], Operator], time_limit: float) -> Crews:
-    """One seat for each GPU or, if there is none, for each CPU."""
+def cluster_crews(find_operator: Callable[[str], Operator], time_limit: float, *, on_gpus: bool) -> Crews:
+    """One seat for each GPU, or else for each CPU. With no GPU up, one seat's task makes an autoscaler start one."""
     resources = ray.cluster_resources()
-    on_gpus = bool(resources.get("GPU"))
     # max_calls=0 keeps the Ray worker, and so the supervised process, between tasks.
     task = ray.remote(num_gpus=int(on_gpus), num_cpus=int(not on_gpus), max_retries=RETRIES, max_calls=0)(_run)
     count = max(1, int(resources.get("GPU" if on_gpus else "CPU", 1)))
@@ -29,7 +28,7 @@ def cluster_crews(find_operator: Callable[[str], Operator], time_limit: float) -
 
 
 def connect(address: str) -> bool:
-    """Whether the cluster has GPUs."""
+    """Whether the cluster has a GPU up."""
     ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     return bool(ray.cluster_resources().get("GPU"))
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from kgen.autotune.device import default_device, goes_to_torch, identify, made_c
 from kgen.autotune.operator import declared
 from kgen.autotune.threads import submit
 from kgen.autotune.tuning import load_for_siblings
+from kgen.cache.records import Record
 from kgen.ops.registry import operators
 
 
@@ -25,17 +26,17 @@ def warmup(workload: str | os.PathLike[str] | None = None) -> int:
             has a record from a GPU of this generation.
     """
     if workload is None:
-        return warm(recorded_jobs())
+        return warm(recorded_jobs(database.everything()))
     from kgen.serving.workload_file import read_workloads
 
     return warm(read_workloads(Path(workload)))
 
 
-def recorded_jobs() -> list[Job]:
+def recorded_jobs(stored: Iterable[Record]) -> list[Job]:
     gpu = identify(default_device())
     records = {
         record.key[:4]: record
-        for record in database.everything()
+        for record in stored
         if record.arguments and same_generation(record.key.capability, gpu.capability)
     }
     known = {**declared, **operators()}
