@@ -80,6 +80,7 @@ BAD_LINES = [
     (SECOND[:-20], "not JSON"),
     ("<<<<<<< HEAD", "git conflict marker"),
     ('{\n  "format": 1,', "not JSON"),
+    ("[", "one record on each line"),
     ("[]", "not an object with a 'format'"),
     (changed(format=2, later=1), "a newer kgen wrote it (format 2"),
     (changed(format=True), "'format' must be"),
@@ -188,6 +189,7 @@ def test_a_dash_is_standard_output_or_input(store, tmp_path, monkeypatch):
     assert read_export(tmp_path / "-") == ENTRIES
     cache("clear", "--yes")
     assert "standard input, line 2" in CliRunner().invoke(main, ["cache", "import", "-"], f"{FIRST}\n[]").stderr
+    assert "holds no records" in CliRunner().invoke(main, ["cache", "import", "-"], "").stderr
     assert "Added 1 record" in CliRunner().invoke(main, ["cache", "import", "-"], SECOND).stdout
     assert [record.key for record in store.records(Filter())] == [RECORD.key]
 

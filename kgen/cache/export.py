@@ -141,6 +141,8 @@ def _from_line(line: bytes) -> tuple[Record, list[Trial]] | None:
         return None
     if text.startswith(CONFLICT_MARKERS):
         raise ValueError("it is a git conflict marker; finish the merge, keeping one record for each key")
+    if text.strip() == "[":
+        raise ValueError("it starts an array, and an export has one record on each line; `jq -c '.[]'` converts it")
     fields = strict_json.loads(text)
     if not isinstance(fields, dict) or "format" not in fields:
         raise ValueError("it is not an object with a 'format', as `kgen cache export` writes on each line")

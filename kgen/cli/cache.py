@@ -17,7 +17,7 @@ from kgen.cache.records import Filter, Record
 from kgen.cache.stale import stale
 from kgen.cache.text import bucket_text, config_text
 from kgen.cli.options import Command, json_option, together
-from kgen.cli.output import microseconds, print_json, print_table, printable
+from kgen.cli.output import microseconds, print_json, print_table, printable, warn
 from kgen.cli.streams import data_stream
 from kgen.dtypes import DTYPES, short_name
 
@@ -238,6 +238,8 @@ def export(file: str, no_trials: bool, as_json: bool, **filters: str | None) -> 
 def import_records(file: str, overwrite: bool, as_json: bool) -> None:
     """Merge an export into the database: all of it, or nothing. A FILE of - is standard input."""
     entries = read_stream(data_stream("stdin"), "standard input") if file == "-" else read_export(Path(file))
+    if not entries:  # as when the export at the other end of a pipe has failed
+        warn("the export holds no records")
     counts = _store().merge(entries, overwrite=overwrite)
     if as_json:
         print_json(counts)
