@@ -85,7 +85,9 @@ def sample_by_rejection_fp32(
     token = tl.min(tl.where(peaks == top, firsts, n >> 1))
     if seed is not None:  # noqa: SIM102 (decided when compiling)
         if (heat > 0) & (top > -INF):
-            least, rate = tl.full([], -FLOAT32_MAX, tl.float32), tl.maximum(LOG2_E / heat, LEAST_RATE)
+            least = tl.full([], -FLOAT32_MAX, tl.float32)
+            # Triton 3.8's interpreter cannot take a constexpr on the left of a tensor.
+            rate = tl.maximum(tl.full([], LOG2_E, tl.float32) / heat, LEAST_RATE)
             if (k > 0) & (k < n >> 1):
                 # The kth largest peak is no larger than the kth largest logit, and for a small k mostly equal.
                 low = ranks.kth_largest(_sides_of_peaks, peaks, k.to(tl.int32), tl.min(peaks), top, LANES)
