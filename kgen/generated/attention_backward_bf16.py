@@ -14,13 +14,13 @@ from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.matmul import dot
 from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
 from kgen.primitives.rounding import narrowed
-from kgen.primitives.tiles import offset, unravel
+from kgen.primitives.tiles import offset, unravel, untag
 
 
 @triton.jit
 def attention_terms_bf16(dout, dlse, out, lse, lse_rest, terms, sizes, rules, ROWS: tl.constexpr):
     """What the other kernels need of each row."""
-    blocks = tl.cdiv(sizes.queries >> 1, weights.TERM_ROWS) * (weights.TERM_ROWS // ROWS)
+    blocks = tl.cdiv(untag(sizes.queries), weights.TERM_ROWS) * (weights.TERM_ROWS // ROWS)
     head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
     group, query = heads.group_of(head // sizes.GROUP, sizes), start + tl.arange(0, ROWS)[:, None]
     rows = heads.rows_of(group, head % sizes.GROUP, query, start, start + ROWS, sizes)
@@ -61,10 +61,10 @@ def attention_dq_bf16(q, k, v, dout, terms, dq, sizes, rules, ROWS: tl.constexpr
 @triton.jit
 def attention_dkv_bf16(q, k, v, dout, terms, dk, dv, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """A program holds KEYS keys. Its tiles are transposed, so that p and ds are left factors and stay in registers."""
-    blocks = tl.cdiv(sizes.keys >> 1, KEYS)
+    blocks = tl.cdiv(untag(sizes.keys), KEYS)
     group, start = heads.group_of(tl.program_id(0) // blocks, sizes), tl.program_id(0) % blocks * KEYS
     band, key = band_of(group, sizes, rules), start + tl.arange(0, KEYS)
-    first_key, end_key = keys_seen(band, 0, sizes.queries >> 1, rules)
+    first_key, end_key = keys_seen(band, 0, untag(sizes.queries), rules)
     k_tile, v_tile = heads.load_keys(k, v, group, key, first_key, end_key, sizes)
     dk_tile, dv_tile = tl.zeros(k_tile.shape, tl.float32), tl.zeros(v_tile.shape, tl.float32)
     first, end = queries_seeing(band, start, start + KEYS, sizes, rules)
@@ -79,7 +79,7 @@ def attention_dkv_bf16(q, k, v, dout, terms, dk, dv, sizes, rules, ROWS: tl.cons
             p, _, ds = _gradients(products, dp, row_terms, rows, key[:, None], start, band, sizes, rules)
             dv_tile = dot(dropped(p, rows, key[:, None], rules), dout_tile, dv_tile, rules.TF32)
             dk_tile = dot(ds, q_tile, dk_tile, rules.TF32)
-    live = key[:, None] < sizes.keys >> 1
+    live = key[:, None] < untag(sizes.keys)
     heads.store(dk, group, group.kv_head, key[:, None], live, dk_tile * rules.scale, sizes.HEAD)
     heads.store(dv, group, group.kv_head, key[:, None], live, boosted(dv_tile, rules), sizes.VALUE_HEAD)
 
@@ -87,7 +87,7 @@ def attention_dkv_bf16(q, k, v, dout, terms, dk, dv, sizes, rules, ROWS: tl.cons
 @triton.jit
 def attention_dmask_bf16(q, k, v, dout, terms, dmask, sharing, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """A program holds one tile of the mask, and sums ds over the heads, and perhaps the queries, that share it."""
-    queries, keys = sizes.queries >> 1, sizes.keys >> 1
+    queries, keys = untag(sizes.queries), untag(sizes.keys)
     query_tiles, key_tiles = tl.cdiv(queries, ROWS), tl.cdiv(keys, KEYS)
     matrix, start = tl.program_id(0) // key_tiles, tl.program_id(0) % key_tiles * KEYS
     if sharing.ONE_ROW:
@@ -96,7 +96,7 @@ def attention_dmask_bf16(q, k, v, dout, terms, dmask, sharing, sizes, rules, ROW
         matrix, first_tile, tiles = matrix // query_tiles, matrix % query_tiles, 1
     key, total = start + tl.arange(0, KEYS), tl.zeros([ROWS, KEYS], tl.float32)
     first_head = offset(unravel(matrix, sharing.own), sharing.head_strides)
-    for step in range((sharing.sharers >> 1) * tiles):
+    for step in range(untag(sharing.sharers) * tiles):
         head = (first_head + offset(unravel(step // tiles, sharing.shared), sharing.head_strides)).to(tl.int32)
         group, first_query = heads.group_of(head // sizes.GROUP, sizes), (first_tile + step % tiles) * ROWS
         query = first_query + tl.arange(0, ROWS)[:, None]

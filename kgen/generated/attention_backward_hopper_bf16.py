@@ -13,6 +13,7 @@ from kgen.primitives.attention.band import keys_seen
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.hopper import TEAM_ROWS, fill, release, take
 from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
+from kgen.primitives.tiles import untag
 
 
 @gluon.jit
@@ -139,7 +140,7 @@ def _sum_dkv(
             release(query_ring, step + visit)
         release(own_ring, own)
         # A key that no query sees may hold NaN, and then so does its row here.
-        first_seen, end_seen = keys_seen(block.band, 0, sizes.queries >> 1, rules)
+        first_seen, end_seen = keys_seen(block.band, 0, untag(sizes.queries), rules)
         dk_key = first_key + hopper.down(dk_tile.shape[1])[:, None]
         dk_tile = gl.where((dk_key >= first_seen) & (dk_key < end_seen), dk_tile * rules.scale, 0.0)
         hopper.send(dk_tile, dk_rooms.index(TEAM), dk, blocks.of_keys(block.group, first_key))

@@ -13,6 +13,7 @@ from kgen.primitives.attention.band import band_of, keys_seen
 from kgen.primitives.attention.dropout import dropped
 from kgen.primitives.attention.matmul import dot
 from kgen.primitives.attention.scores import capped, load_mask, masked
+from kgen.primitives.tiles import untag
 
 
 @triton.jit
@@ -78,7 +79,7 @@ def attention_split_fp16(
 @triton.jit(do_not_specialize=["parts"])
 def attention_merge_fp16(partials, parts, out, lse, lse_rest, sizes, rules, EARLY: tl.constexpr):
     """One program for each query of each head. If EARLY, it is launched while the split still runs."""
-    head, query = tl.program_id(0) // (sizes.queries >> 1), tl.program_id(0) % (sizes.queries >> 1)
+    head, query = tl.program_id(0) // untag(sizes.queries), tl.program_id(0) % untag(sizes.queries)
     row = heads.rows_of(heads.group_of(head // sizes.GROUP, sizes), head % sizes.GROUP, query, query, query + 1, sizes)
     WIDTH: tl.constexpr = heads.padded(sizes.VALUE_HEAD)
     LANES: tl.constexpr = 32

@@ -14,6 +14,7 @@ import triton.language as tl
 from kgen.primitives.attention import heads, pairs, weights
 from kgen.primitives.attention.pairs import dot
 from kgen.primitives.rounding import narrowed
+from kgen.primitives.tiles import untag
 
 NO_WEIGHT = tl.constexpr(-float("inf"))
 """A score that the mask replaces has no gradient, and this gives it none."""
@@ -46,8 +47,8 @@ def pair_attention_dq_fp16(
         heads.store_rows(do, rows, do_tile.to(tl.float32), sizes.HEAD)
     dq_tile, mean_key = tl.zeros(q_tile.shape, tl.float32), tl.zeros(q_tile.shape, tl.float32)
     shortfall = tl.zeros([ROWS, 1], tl.float32)
-    for start in range(0, tl.where(rows.first < rows.end, sizes.keys >> 1, 0), KEYS):
-        k_tile, v_tile = pairs.load_both(k, v, group, start, sizes.keys >> 1, sizes, KEYS)
+    for start in range(0, tl.where(rows.first < rows.end, untag(sizes.keys), 0), KEYS):
+        k_tile, v_tile = pairs.load_both(k, v, group, start, untag(sizes.keys), sizes, KEYS)
         bias = pairs.load_bias(group, block.start, start, query, key, sizes, rules)
         marks = pairs.load_marks(group, start, key, sizes, rules, NO_WEIGHT)
         p, ds = _weigh(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)
@@ -60,13 +61,13 @@ def pair_attention_dq_fp16(
 @triton.jit
 def pair_attention_dkv_fp16(q, k, v, do, terms, dk, dv, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """A program holds KEYS keys. Its tiles are transposed, so that p and ds are left factors and stay in registers."""
-    block = pairs.block_of(tl.program_id(0), sizes.keys >> 1, sizes, KEYS, 1)
+    block = pairs.block_of(tl.program_id(0), untag(sizes.keys), sizes, KEYS, 1)
     group, query, key = pairs.group_of(block, 0, sizes), tl.arange(0, ROWS)[None, :], tl.arange(0, KEYS)[:, None]
-    k_tile, v_tile = pairs.load_both(k, v, group, block.start, sizes.keys >> 1, sizes, KEYS)
+    k_tile, v_tile = pairs.load_both(k, v, group, block.start, untag(sizes.keys), sizes, KEYS)
     marks = pairs.load_marks(group, block.start, key, sizes, rules, pairs.PADDED)
     dk_tile, dv_tile = tl.zeros(k_tile.shape, tl.float32), tl.zeros(v_tile.shape, tl.float32)
-    for start in range(0, sizes.queries >> 1, ROWS):
-        q_tile, do_tile = pairs.load_both(q, do, group, start, sizes.queries >> 1, sizes, ROWS)
+    for start in range(0, untag(sizes.queries), ROWS):
+        q_tile, do_tile = pairs.load_both(q, do, group, start, untag(sizes.queries), sizes, ROWS)
         bias = pairs.load_bias(group, start, block.start, query, key, sizes, rules)
         top, delta, rest = weights.load_padded_terms(terms, pairs.queries_from(start, query, group, sizes), sizes)
         products, dp = dot(k_tile, q_tile.T, None, rules), dot(v_tile, do_tile.T, None, rules)
@@ -75,7 +76,7 @@ def pair_attention_dkv_fp16(q, k, v, do, terms, dk, dv, sizes, rules, ROWS: tl.c
         dk_tile = dot(p * (dp - delta), q_tile, dk_tile, rules)
     if rules.REPLACES:
         dk_tile = tl.where(marks == 0, dk_tile, 0.0)
-    live = block.start + key < sizes.keys >> 1
+    live = block.start + key < untag(sizes.keys)
     heads.store(dk, group, group.kv_head, block.start + key, live, dk_tile * rules.scale, sizes.HEAD)
     heads.store(dv, group, group.kv_head, block.start + key, live, dv_tile, sizes.HEAD)
 
@@ -85,11 +86,11 @@ def pair_attention_dbias_fp16(
     q, k, v, do, terms, partials, parts, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr
 ):
     """A program holds a tile of the bias, and sums ds over one of `parts` of its sharers. `partials` is float32."""
-    queries, keys, count = sizes.queries >> 1, sizes.keys >> 1, sizes.batch[1] >> 1
+    queries, keys, count = untag(sizes.queries), untag(sizes.keys), untag(sizes.batch[1])
     across, down = tl.cdiv(keys, KEYS), tl.cdiv(queries, ROWS)
     first_key, first = tl.program_id(0) % across * KEYS, tl.program_id(0) // across % down * ROWS
     matrix, part = tl.program_id(0) // across // down // parts, tl.program_id(0) // across // down % parts
-    block = pairs.Block(matrix // (sizes.kv_heads >> 1), part, matrix % (sizes.kv_heads >> 1), first)
+    block = pairs.Block(matrix // untag(sizes.kv_heads), part, matrix % untag(sizes.kv_heads), first)
     query, key, total = tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :], tl.zeros([ROWS, KEYS], tl.float32)
     bias = pairs.load_bias(pairs.group_of(block, 0, sizes), first, first_key, query, key, sizes, rules)
     for index in range(0, count - part, parts):
@@ -106,7 +107,7 @@ def pair_attention_dbias_fp16(
 @triton.jit(do_not_specialize=["parts"])
 def pair_attention_merge_fp16(partials, parts, dbias, sizes, TILE: tl.constexpr):
     """Sums `partials`, which is [B * H, parts, Q * K]."""
-    size = tl.cast(sizes.queries >> 1, tl.int64) * (sizes.keys >> 1)
+    size = tl.cast(untag(sizes.queries), tl.int64) * untag(sizes.keys)
     matrix, tile = tl.program_id(0) // tl.cdiv(size, TILE), tl.program_id(0) % tl.cdiv(size, TILE)
     place, total = tile * TILE + tl.arange(0, TILE), tl.zeros([TILE], tl.float32)
     for part in range(parts):

@@ -9,17 +9,18 @@ import triton.language as tl
 
 from kgen.primitives.attention import heads, pairs, weights
 from kgen.primitives.attention.pairs import dot
+from kgen.primitives.tiles import untag
 
 
 @triton.jit
 def pair_attention_online_fp32(q, k, v, gate, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    block = pairs.block_of(tl.program_id(0), sizes.queries >> 1, sizes, ROWS, 1)
+    block = pairs.block_of(tl.program_id(0), untag(sizes.queries), sizes, ROWS, 1)
     group, query, key = pairs.group_of(block, 0, sizes), tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :]
     rows = pairs.queries_from(block.start, query, group, sizes)
     q_tile = heads.load_rows(q, rows, sizes.HEAD)
     weighted, top, total = weights.nothing_seen(sizes, ROWS)
-    for start in range(0, sizes.keys >> 1, KEYS):
-        k_tile, v_tile = pairs.load_both(k, v, group, start, sizes.keys >> 1, sizes, KEYS)
+    for start in range(0, untag(sizes.keys), KEYS):
+        k_tile, v_tile = pairs.load_both(k, v, group, start, untag(sizes.keys), sizes, KEYS)
         bias = pairs.load_bias(group, block.start, start, query, key, sizes, rules)
         marks = pairs.load_marks(group, start, key, sizes, rules, pairs.PADDED)
         scores = pairs.scored(dot(q_tile, k_tile.T, None, rules), bias, marks, rules)
@@ -35,7 +36,7 @@ def pair_attention_online_fp32(q, k, v, gate, out, lse, lse_rest, sizes, rules, 
 @triton.jit
 def pair_attention_repack_fp32(source, target, shape, SIDE: tl.constexpr):
     """Copies a table of `shape` [heads, rows, keys, padded keys] for each batch entry, so that its rows are aligned."""
-    count, length, keys, columns = [size >> 1 for size in shape]
+    count, length, keys, columns = [untag(size) for size in shape]
     across, down = tl.cdiv(columns, SIDE), tl.cdiv(length, SIDE)
     # Heads come first: in a bias that a linear layer made, they are next to each other.
     head, tile = tl.program_id(0) % count, tl.program_id(0) // count

@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 
 from kgen.primitives.attention import hopper, pairs, weights
 from kgen.primitives.attention.hopper import TEAM_ROWS, fill, release, take
+from kgen.primitives.tiles import untag
 
 ONE_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [1], [0]))
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -18,14 +19,14 @@ FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 @gluon.jit
 def _turns(sizes, SHARERS: gl.constexpr, TALL: gl.constexpr):
-    count = pairs.block_count(sizes.queries >> 1, sizes, TALL * TEAM_ROWS, SHARERS)
+    count = pairs.block_count(untag(sizes.queries), sizes, TALL * TEAM_ROWS, SHARERS)
     return gl.cdiv(count - gl.program_id(0), gl.num_programs(0))
 
 
 @gluon.jit
 def _block(turn, sizes, SHARERS: gl.constexpr, TALL: gl.constexpr):
     number = turn * gl.num_programs(0) + gl.program_id(0)
-    return pairs.block_of(number, sizes.queries >> 1, sizes, TALL * TEAM_ROWS, SHARERS)
+    return pairs.block_of(number, untag(sizes.queries), sizes, TALL * TEAM_ROWS, SHARERS)
 
 
 @gluon.jit
@@ -43,7 +44,7 @@ def _load(own, k, v, bias, rings, marks, sizes, rules, SHARERS: gl.constexpr, TA
         for team in gl.static_range(SHARERS * TALL):
             place = _place(pairs.group_of(block, team // TALL, sizes), block.start + team % TALL * TEAM_ROWS)
             fill(own_ring, turn * SHARERS * TALL + team, own, [place] * len(own))
-        for start in range(0, sizes.keys >> 1, KEYS):
+        for start in range(0, untag(sizes.keys), KEYS):
             found, descriptors, places = (), (), ()
             for i in gl.static_range(SHARERS):
                 group = pairs.group_of(block, i, sizes)
@@ -73,7 +74,7 @@ def _attend(
         own = turn * SHARERS * TALL + TEAM
         top, total = gl.full_like(row, weights.LOWEST, dtype=gl.float32), gl.zeros_like(row, dtype=gl.float32)
         own_tiles, weighted = take(own_ring, own), hopper.zeros(rooms.shape[5])
-        for _ in range(0, sizes.keys >> 1, KEYS):
+        for _ in range(0, untag(sizes.keys), KEYS):
             tiles = take(key_ring, step)
             scoring, v_tile = hopper.start_outer(own_tiles[0], tiles[2 * SHARER]), tiles[2 * SHARER + 1]
             bias = 0.0 if rules.bias is None else tiles[2 * SHARERS + TEAM % TALL].load(hopper.product_layout(KEYS))

@@ -15,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kgen.primitives import rms, tiles
 from kgen.primitives.rounding import narrowed
+from kgen.primitives.tiles import untag
 
 
 @triton.jit
@@ -58,7 +59,7 @@ def rms_norm_backward_one_tile_fp32(
         tl.store(tiles.pointers(dx, tile), narrowed(gradient, dx.ptr.dtype.element_ty), tile.live)
         dweight += incoming * rms.normalised(values, r, tl.float32, ROUND_FIRST)
     if shares is not None:
-        place = part.to(tl.int64) * (shape.n >> 1) + index * TILE + tl.arange(0, TILE)[None, :]
+        place = part.to(tl.int64) * untag(shape.n) + index * TILE + tl.arange(0, TILE)[None, :]
         tl.store(shares + place, tl.sum(dweight, 0, keep_dims=True), columns.in_row)
 
 
@@ -84,7 +85,7 @@ def rms_norm_backward_looped_fp32(
         tl.store(tiles.pointers(dx, tile), narrowed(gradient, dx.ptr.dtype.element_ty), tile.live)
         dweight += incoming * rms.normalised(values, r, tl.float32, ROUND_FIRST)
     if shares is not None:
-        place = part.to(tl.int64) * (shape.n >> 1) + index * TILE + tl.arange(0, TILE)[None, :]
+        place = part.to(tl.int64) * untag(shape.n) + index * TILE + tl.arange(0, TILE)[None, :]
         tl.store(shares + place, tl.sum(dweight, 0, keep_dims=True), columns.in_row)
 
 
@@ -98,5 +99,5 @@ def rms_norm_backward_merge_fp32(
         gdc_wait()
     for start in range(0, parts, DEPTH):
         part = start + tl.arange(0, DEPTH)[:, None]
-        total += tl.load(shares + part.to(tl.int64) * (n >> 1) + column, (part < parts) & (column < n >> 1), 0.0)
-    tl.store(dweight + column, narrowed(tl.sum(total, 0), dweight.dtype.element_ty), column < n >> 1)
+        total += tl.load(shares + part.to(tl.int64) * untag(n) + column, (part < parts) & (column < untag(n)), 0.0)
+    tl.store(dweight + column, narrowed(tl.sum(total, 0), dweight.dtype.element_ty), column < untag(n))

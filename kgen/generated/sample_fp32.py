@@ -15,6 +15,7 @@ import triton.language as tl
 from kgen.primitives import race, ranks
 from kgen.primitives.online import FLOAT32_MAX, LOG2_E
 from kgen.primitives.ranks import INF
+from kgen.primitives.tiles import untag
 
 LEAST_RATE = tl.constexpr(2.0**-126)
 """At 0, a logit infinitely far from the top would weigh NaN."""
@@ -28,7 +29,7 @@ def _load(row, token):
 
 @triton.jit
 def _option(value, stride, DTYPE: tl.constexpr):
-    return tl.cast(value if stride is None else tl.load(value + tl.program_id(0).to(tl.int64) * (stride >> 1)), DTYPE)
+    return tl.cast(value if stride is None else tl.load(value + tl.program_id(0).to(tl.int64) * untag(stride)), DTYPE)
 
 
 @triton.jit
@@ -77,18 +78,18 @@ def sample_by_rejection_fp32(
     LANES: tl.constexpr, DEPTH: tl.constexpr, UNROLL: tl.constexpr,
 ):
     """Sizes and strides are tagged. An option with a stride of None is a number."""
-    row = logits + tl.program_id(0).to(tl.int64) * (row_stride >> 1), stride >> 1, n >> 1
+    row = logits + tl.program_id(0).to(tl.int64) * untag(row_stride), untag(stride), untag(n)
     heat, p = _option(temperature, temperature_stride, tl.float32), _option(top_p, top_p_stride, tl.float32)
     k = _option(top_k, top_k_stride, tl.int64)
     peaks, firsts = _peaks(row, LANES, UNROLL)
     top = tl.max(peaks)
-    token = tl.min(tl.where(peaks == top, firsts, n >> 1))
+    token = tl.min(tl.where(peaks == top, firsts, untag(n)))
     if seed is not None:  # noqa: SIM102 (decided when compiling)
         if (heat > 0) & (top > -INF):
             least = tl.full([], -FLOAT32_MAX, tl.float32)
             # Triton 3.8's interpreter cannot take a constexpr on the left of a tensor.
             rate = tl.maximum(tl.full([], LOG2_E, tl.float32) / heat, LEAST_RATE)
-            if (k > 0) & (k < n >> 1):
+            if (k > 0) & (k < untag(n)):
                 # The kth largest peak is no larger than the kth largest logit, and for a small k mostly equal.
                 low = ranks.kth_largest(_sides_of_peaks, peaks, k.to(tl.int32), tl.min(peaks), top, LANES)
                 least = tl.maximum(least, ranks.kth_largest(_sides_of_row, row, k.to(tl.int32), low, top, LANES))

@@ -19,7 +19,22 @@ PEEL = tl.constexpr(16)
 
 
 def tag(number: int, aligned: bool = False) -> int:
+    """`aligned` promises that the number is a multiple of VECTOR."""
     return 2 * number + (not aligned)
+
+
+def _untag(tagged):
+    return tagged >> 1
+
+
+class _Untag(triton.JITFunction):
+    """The compiler inlines it as it does any helper. Host code and the interpreter call the plain function."""
+
+    __call__ = staticmethod(_untag)
+
+
+untag = _Untag(_untag)
+"""The number that was tagged, in a kernel or on the host."""
 
 
 UNIT_STRIDE = tl.constexpr(tag(1, aligned=True))
@@ -36,13 +51,13 @@ class Shape(NamedTuple):
     """The length of a row: the product of `reduced`."""
 
     def row_count(self) -> int:
-        return math.prod(size >> 1 for size in (*self.batch, self.rows))
+        return math.prod(untag(size) for size in (*self.batch, self.rows))
 
     def block_count(self, rows: int) -> int:
-        return math.prod(size >> 1 for size in self.batch) * -(-(self.rows >> 1) // rows)
+        return math.prod(untag(size) for size in self.batch) * -(-untag(self.rows) // rows)
 
     def row_length(self) -> int:
-        return self.n >> 1
+        return untag(self.n)
 
 
 class Operand(NamedTuple):
@@ -96,23 +111,23 @@ def row_sum(tile):
 def unravel(index, sizes):
     position = ()
     for dim in tl.static_range(len(sizes) - 1, 0, -1):
-        position = (index % (sizes[dim] >> 1),) + position
-        index = index // (sizes[dim] >> 1)
+        position = (index % untag(sizes[dim]),) + position
+        index = index // untag(sizes[dim])
     return (index,) + position
 
 
 @triton.jit
 def offset(position, strides):
-    total = position[0].to(tl.int64) * (strides[0] >> 1)
+    total = position[0].to(tl.int64) * untag(strides[0])
     for dim in tl.static_range(1, len(strides)):
-        total = total + position[dim].to(tl.int64) * (strides[dim] >> 1)
+        total = total + position[dim].to(tl.int64) * untag(strides[dim])
     return total
 
 
 @triton.jit
 def locate(block, shape, operand, ROWS: tl.constexpr):
     """The `block`th group of ROWS rows. Peeled operands all have the same heads, so any one will do."""
-    count, n = shape.rows >> 1, shape.n >> 1
+    count, n = untag(shape.rows), untag(shape.n)
     blocks = (count + ROWS - 1) // ROWS
     batch = block // blocks
     row = (block - batch * blocks) * ROWS
@@ -130,15 +145,15 @@ def locate(block, shape, operand, ROWS: tl.constexpr):
 
 @triton.jit
 def block_count(shape, ROWS: tl.constexpr):
-    count = tl.cdiv(shape.rows >> 1, ROWS)
+    count = tl.cdiv(untag(shape.rows), ROWS)
     for dim in tl.static_range(len(shape.batch)):
-        count *= shape.batch[dim] >> 1
+        count *= untag(shape.batch[dim])
     return count
 
 
 @triton.jit
 def tile_count(shape, TILE: tl.constexpr):
-    return ((shape.n >> 1) + TILE - 1) // TILE
+    return (untag(shape.n) + TILE - 1) // TILE
 
 
 @triton.jit
@@ -152,7 +167,7 @@ def ends_of(rows, shape):
     """What peeling leaves: fewer than PEEL elements before the tiles, and as many after."""
     lanes = tl.arange(0, 2 * PEEL)[None, :] - PEEL
     columns = tl.where(lanes < 0, lanes, rows.body + lanes)
-    in_row = (columns >= -rows.head) & (columns < (shape.n >> 1) - rows.head)
+    in_row = (columns >= -rows.head) & (columns < untag(shape.n) - rows.head)
     return Tile(rows, (columns,), in_row, rows.live & in_row)
 
 

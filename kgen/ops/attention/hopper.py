@@ -16,6 +16,7 @@ from kgen.ops.attention.descriptors import TEAM_ROWS, View
 from kgen.ops.attention.problems import AttentionProblem
 from kgen.ops.kernels import Arguments, ceil_div
 from kgen.primitives.attention.heads import padded
+from kgen.primitives.tiles import untag
 
 FEWEST_QUERIES = 64
 
@@ -29,12 +30,12 @@ def _views(problem: AttentionProblem, *names: str) -> Arguments:
     # The TMA unit reads zeros past a view's end, so keys that no query sees never come into a tile.
     rules, seen_keys = problem.rules, problem.keys
     if rules.right is not None and not rules.BOTTOM_RIGHT.value:
-        seen_keys = min(seen_keys, problem.queries + (rules.right >> 1))
+        seen_keys = min(seen_keys, problem.queries + untag(rules.right))
     views = {}
     for name in names:
         buffer, strides = problem.tensors[name]
         heads, rows, columns = buffer.shape[-3:]
-        shape = (problem.shape.batch[0] >> 1, heads, seen_keys if name in ("k", "v") else rows, columns)
+        shape = (untag(problem.shape.batch[0]), heads, seen_keys if name in ("k", "v") else rows, columns)
         views[name] = View(buffer, shape, strides)
     return views
 
@@ -43,8 +44,8 @@ def _blocks(over_keys: bool, arguments: Arguments) -> tuple[int, int]:
     """How many heads there are to deal, and how many blocks each has."""
     sizes, rows = arguments["sizes"], arguments["TEAMS"] * TEAM_ROWS
     if over_keys:
-        return sizes.groups >> 1, ceil_div(sizes.keys >> 1, rows)
-    return (sizes.groups >> 1) * sizes.GROUP.value, ceil_div(sizes.queries >> 1, rows)
+        return untag(sizes.groups), ceil_div(untag(sizes.keys), rows)
+    return untag(sizes.groups) * sizes.GROUP.value, ceil_div(untag(sizes.queries), rows)
 
 
 def _grid(over_keys: bool, arguments: Arguments) -> tuple[int]:

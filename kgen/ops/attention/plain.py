@@ -16,6 +16,7 @@ from kgen.ops.attention.problems import AttentionProblem
 from kgen.ops.kernels import Arguments, ceil_div, generated
 from kgen.primitives.attention.heads import padded
 from kgen.primitives.attention.weights import TERM_ROWS, TERMS
+from kgen.primitives.tiles import untag
 
 
 def attention_kernel(template: str, kernel: str, dtype: torch.dtype) -> Any:
@@ -29,7 +30,7 @@ def _tuned(template: str, kernel: str, offer: Callable[[Space], list[Config]], s
 
 def _row_blocks(arguments: Arguments) -> int:
     sizes = arguments["sizes"]
-    return (sizes.groups >> 1) * ceil_div((sizes.queries >> 1) * sizes.GROUP.value, arguments["ROWS"])
+    return untag(sizes.groups) * ceil_div(untag(sizes.queries) * sizes.GROUP.value, arguments["ROWS"])
 
 
 def _by_rows(arguments: Arguments) -> tuple[int]:
@@ -50,12 +51,12 @@ def _forward_variant(name: str, offer: Callable[[Space], list[Config]]) -> Varia
 
 def _parts(arguments: Arguments) -> int:
     that_fill = arguments["waves"] * processor_count() // max(_row_blocks(arguments), 1)
-    return max(1, min(that_fill, (arguments["sizes"].keys >> 1) // arguments["KEYS"], MOST_PARTS))
+    return max(1, min(that_fill, untag(arguments["sizes"].keys) // arguments["KEYS"], MOST_PARTS))
 
 
 def _partials(arguments: Arguments) -> Buffer:
     sizes = arguments["sizes"]
-    rows = (sizes.groups >> 1) * sizes.GROUP.value * (sizes.queries >> 1)
+    rows = untag(sizes.groups) * sizes.GROUP.value * untag(sizes.queries)
     return Buffer((rows, arguments["parts"], padded(sizes.VALUE_HEAD.value) + 4), torch.float32)
 
 

@@ -18,7 +18,7 @@ from kgen.primitives.attention.band import Lengths
 from kgen.primitives.attention.dropout import DRAW_BITS, Dropout
 from kgen.primitives.attention.heads import Sizes
 from kgen.primitives.attention.scores import Rules
-from kgen.primitives.tiles import tag
+from kgen.primitives.tiles import tag, untag
 
 LARGEST_HEAD = 256
 # Past these the winner no longer changes, and a longer input should not wait for tuning.
@@ -35,7 +35,7 @@ class AttentionProblem(Problem):
 
     @property
     def groups(self) -> int:
-        return self.shape.groups >> 1
+        return untag(self.shape.groups)
 
     @property
     def group(self) -> int:
@@ -43,11 +43,11 @@ class AttentionProblem(Problem):
 
     @property
     def queries(self) -> int:
-        return self.shape.queries >> 1
+        return untag(self.shape.queries)
 
     @property
     def keys(self) -> int:
-        return self.shape.keys >> 1
+        return untag(self.shape.keys)
 
     def arguments(self, *names: str) -> dict[str, object]:
         """For a kernel: these tensors, and what every kernel takes."""

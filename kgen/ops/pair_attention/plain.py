@@ -19,7 +19,7 @@ from kgen.ops.pair_attention import configs
 from kgen.ops.pair_attention.configs import Space
 from kgen.ops.pair_attention.problems import MOST_SHARERS, PairProblem, as_table
 from kgen.primitives.attention.scores import Rules
-from kgen.primitives.tiles import VECTOR, tag
+from kgen.primitives.tiles import VECTOR, tag, untag
 
 REPACK_SIDE, MERGE_TILE = 32, 1024
 # Programs for each processor, when the bias's gradient is summed in parts.
@@ -61,22 +61,22 @@ def _repacked(problem: PairProblem, repack: Any) -> Rules:
 
 def _parts(arguments: Arguments) -> int:
     that_fill = ceil_div(WAVES * processor_count(), max(_bias_tiles(arguments), 1))
-    return max(1, min(that_fill, (arguments["sizes"].batch[1] >> 1) // FEWEST_IN_A_PART))
+    return max(1, min(that_fill, untag(arguments["sizes"].batch[1]) // FEWEST_IN_A_PART))
 
 
 def bias_matrices(sizes: Any) -> int:
-    return (sizes.batch[0] >> 1) * (sizes.kv_heads >> 1)
+    return untag(sizes.batch[0]) * untag(sizes.kv_heads)
 
 
 def _bias_tiles(arguments: Arguments) -> int:
     sizes = arguments["sizes"]
-    down, across = ceil_div(sizes.queries >> 1, arguments["ROWS"]), ceil_div(sizes.keys >> 1, arguments["KEYS"])
+    down, across = ceil_div(untag(sizes.queries), arguments["ROWS"]), ceil_div(untag(sizes.keys), arguments["KEYS"])
     return bias_matrices(sizes) * down * across
 
 
 def _partials(arguments: Arguments) -> Buffer:
     sizes = arguments["sizes"]
-    return Buffer((bias_matrices(sizes), arguments["parts"], sizes.queries >> 1, sizes.keys >> 1), torch.float32)
+    return Buffer((bias_matrices(sizes), arguments["parts"], untag(sizes.queries), untag(sizes.keys)), torch.float32)
 
 
 @cache

@@ -16,7 +16,7 @@ from kgen.ops.attention.options import LONGEST, Options
 from kgen.ops.attention.problems import AttentionProblem
 from kgen.primitives.attention.heads import Sizes
 from kgen.primitives.attention.scores import Rules
-from kgen.primitives.tiles import VECTOR, tag
+from kgen.primitives.tiles import VECTOR, tag, untag
 
 LARGEST_HEAD = 128
 # Past these the winner no longer changes, and a longer input should not wait for tuning.
@@ -30,7 +30,7 @@ class PairProblem(AttentionProblem):
 
     @property
     def sharers(self) -> int:
-        return self.shape.batch[1] >> 1
+        return untag(self.shape.batch[1])
 
     def rules_reading(self, tables: Mapping[str, Strided], columns: int) -> Rules:
         operands = {name: table.operand() for name, table in tables.items()}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kgen.primitives.tiles import offset
+from kgen.primitives.tiles import offset, untag
 
 
 class Lengths(NamedTuple):
@@ -22,11 +22,11 @@ class Band(NamedTuple):
 
 @triton.jit
 def band_of(group, sizes, rules):
-    length = sizes.keys >> 1
+    length = untag(sizes.keys)
     if rules.lengths is not None:
         given = tl.load(rules.lengths.ptr + offset(group.batch, rules.lengths.strides))
         length = tl.minimum(tl.maximum(given, 0), length).to(tl.int32)
-    return Band(length, length - (sizes.queries >> 1) if rules.BOTTOM_RIGHT else length * 0)
+    return Band(length, length - untag(sizes.queries) if rules.BOTTOM_RIGHT else length * 0)
 
 
 @triton.jit
@@ -34,20 +34,20 @@ def keys_seen(band, first_query, end_query, rules):
     """The range of keys that any of these queries sees."""
     first, end = band.length * 0, band.length
     if rules.left is not None:
-        first = tl.maximum(first_query + band.shift - (rules.left >> 1), 0)
+        first = tl.maximum(first_query + band.shift - untag(rules.left), 0)
     if rules.right is not None:
-        end = tl.minimum(end_query + band.shift + (rules.right >> 1), end)
+        end = tl.minimum(end_query + band.shift + untag(rules.right), end)
     return first, tl.maximum(first, end)
 
 
 @triton.jit
 def queries_seeing(band, first_key, end_key, sizes, rules):
     """The range of queries that see any of these keys."""
-    first, end = band.length * 0, tl.where(first_key < band.length, sizes.queries >> 1, 0)
+    first, end = band.length * 0, tl.where(first_key < band.length, untag(sizes.queries), 0)
     if rules.right is not None:
-        first = tl.maximum(first_key - band.shift - (rules.right >> 1), 0)
+        first = tl.maximum(first_key - band.shift - untag(rules.right), 0)
     if rules.left is not None:
-        end = tl.minimum(end_key - band.shift + (rules.left >> 1), end)
+        end = tl.minimum(end_key - band.shift + untag(rules.left), end)
     return first, tl.maximum(first, end)
 
 
@@ -55,9 +55,9 @@ def queries_seeing(band, first_key, end_key, sizes, rules):
 def crosses_edge(band, rows, first_key, end_key, rules):
     crosses = end_key > band.length
     if rules.right is not None:
-        crosses |= end_key - 1 > rows.first + band.shift + (rules.right >> 1)
+        crosses |= end_key - 1 > rows.first + band.shift + untag(rules.right)
     if rules.left is not None:
-        crosses |= first_key < rows.end - 1 + band.shift - (rules.left >> 1)
+        crosses |= first_key < rows.end - 1 + band.shift - untag(rules.left)
     return crosses
 
 
@@ -66,7 +66,7 @@ def is_seen(band, query, key, rules):
     if rules.right is None:
         seen = key < band.length
     else:
-        seen = key < tl.minimum(query + (band.shift + (rules.right >> 1) + 1), band.length)
+        seen = key < tl.minimum(query + (band.shift + untag(rules.right) + 1), band.length)
     if rules.left is not None:
-        seen = seen & (key >= query + (band.shift - (rules.left >> 1)))
+        seen = seen & (key >= query + (band.shift - untag(rules.left)))
     return seen

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from kgen.primitives.attention import heads, hopper, rota
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.hopper import TEAM_ROWS
+from kgen.primitives.tiles import untag
 
 
 class Block(NamedTuple):
@@ -23,28 +24,28 @@ class Block(NamedTuple):
 
 @gluon.jit
 def query_turns(sizes, TEAMS: gl.constexpr):
-    return rota.turns((sizes.groups >> 1) * sizes.GROUP, gl.cdiv(sizes.queries >> 1, TEAMS * TEAM_ROWS))
+    return rota.turns(untag(sizes.groups) * sizes.GROUP, gl.cdiv(untag(sizes.queries), TEAMS * TEAM_ROWS))
 
 
 @gluon.jit
 def query_block(turn, section, sizes, rules, TEAMS: gl.constexpr, KEYS: gl.constexpr):
     """Its tiles start at the very first key seen, so none before that is read. There is always one, if only masked."""
-    count = gl.cdiv(sizes.queries >> 1, TEAMS * TEAM_ROWS)
-    head, rank = rota.dealt(turn, (sizes.groups >> 1) * sizes.GROUP, count, section)
+    count = gl.cdiv(untag(sizes.queries), TEAMS * TEAM_ROWS)
+    head, rank = rota.dealt(turn, untag(sizes.groups) * sizes.GROUP, count, section)
     group, start = heads.group_of(head // sizes.GROUP, sizes), (count - 1 - rank) * (TEAMS * TEAM_ROWS)
     band = band_of(group, sizes, rules)
-    first, end = keys_seen(band, start, gl.minimum(start + TEAMS * TEAM_ROWS, sizes.queries >> 1), rules)
+    first, end = keys_seen(band, start, gl.minimum(start + TEAMS * TEAM_ROWS, untag(sizes.queries)), rules)
     return Block(group, head % sizes.GROUP, start, band, first, gl.maximum(gl.cdiv(end - first, KEYS), 1))
 
 
 @gluon.jit
 def key_turns(sizes, TEAMS: gl.constexpr):
-    return rota.turns(sizes.groups >> 1, gl.cdiv(sizes.keys >> 1, TEAMS * TEAM_ROWS))
+    return rota.turns(untag(sizes.groups), gl.cdiv(untag(sizes.keys), TEAMS * TEAM_ROWS))
 
 
 @gluon.jit
 def key_block(turn, section, sizes, rules, TEAMS: gl.constexpr, ROWS: gl.constexpr):
-    number, rank = rota.dealt(turn, sizes.groups >> 1, gl.cdiv(sizes.keys >> 1, TEAMS * TEAM_ROWS), section)
+    number, rank = rota.dealt(turn, untag(sizes.groups), gl.cdiv(untag(sizes.keys), TEAMS * TEAM_ROWS), section)
     group, start = heads.group_of(number, sizes), rank * (TEAMS * TEAM_ROWS)
     band = band_of(group, sizes, rules)
     first, end = queries_seeing(band, start, start + TEAMS * TEAM_ROWS, sizes, rules)

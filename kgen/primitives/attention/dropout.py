@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from kgen.primitives.tiles import untag
+
 # Chris Wellons's "lowbias32" multipliers.
 FIRST, SECOND = tl.constexpr(0x7FEB352D), tl.constexpr(0x846CA68B)
 DRAW_BITS = tl.constexpr(24)
@@ -39,7 +41,7 @@ def dropped(tile, rows, key, rules):
         # Both are well mixed already. What is left to do for each element is to hide that they were xored.
         x = (of_row ^ of_key) * FIRST
         draw = ((x ^ (x >> 15)) * SECOND) >> (32 - DRAW_BITS)
-        tile = tl.where(draw.to(tl.int32) >= rules.dropout.threshold >> 1, tile, 0.0)
+        tile = tl.where(draw.to(tl.int32) >= untag(rules.dropout.threshold), tile, 0.0)
     return tile
 
 

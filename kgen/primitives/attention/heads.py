@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from kgen.primitives.rounding import narrowed
-from kgen.primitives.tiles import offset, unravel
+from kgen.primitives.tiles import offset, unravel, untag
 
 
 class Sizes(NamedTuple):
@@ -59,13 +59,13 @@ def padded(size):
 
 @triton.jit
 def group_of(number, sizes):
-    kv_heads = sizes.kv_heads >> 1
+    kv_heads = untag(sizes.kv_heads)
     return Group(number, unravel(number // kv_heads, sizes.batch), number % kv_heads)
 
 
 @triton.jit
 def rows_of(group, member, query, first, end, sizes):
-    queries = sizes.queries >> 1
+    queries = untag(sizes.queries)
     head, head_number = group.kv_head * sizes.GROUP + member, group.number.to(tl.int64) * sizes.GROUP + member
     return Rows(group, head, head_number, query, query < queries, first, tl.minimum(end, queries))
 
@@ -73,7 +73,7 @@ def rows_of(group, member, query, first, end, sizes):
 @triton.jit
 def packed_rows(block, sizes, ROWS: tl.constexpr):
     """A tile takes each query from every head of a group, so that they read K and V once between them."""
-    blocks = tl.cdiv((sizes.queries >> 1) * sizes.GROUP, ROWS)
+    blocks = tl.cdiv(untag(sizes.queries) * sizes.GROUP, ROWS)
     start = (blocks - 1 - block % blocks) * ROWS  # late queries see the most keys, so they start first
     row = start + tl.arange(0, ROWS)[:, None]
     member = row % sizes.GROUP if sizes.GROUP > 1 else start * 0
@@ -83,14 +83,14 @@ def packed_rows(block, sizes, ROWS: tl.constexpr):
 
 @triton.jit
 def row_number(rows, sizes):
-    return rows.head_number * (sizes.queries >> 1) + rows.query
+    return rows.head_number * untag(sizes.queries) + rows.query
 
 
 @triton.jit
 def pointers(operand, group, head, row, column):
     start = operand.ptr + offset(group.batch + (head,), operand.strides)
     return (
-        start + tl.cast(row, tl.int64) * (operand.row_stride >> 1) + column.to(tl.int64) * (operand.column_stride >> 1)
+        start + tl.cast(row, tl.int64) * untag(operand.row_stride) + column.to(tl.int64) * untag(operand.column_stride)
     )
 
 

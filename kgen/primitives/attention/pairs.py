@@ -13,6 +13,7 @@ import triton.language as tl
 from kgen.primitives.attention import matmul
 from kgen.primitives.attention.heads import Group, padded, pointers, rows_of
 from kgen.primitives.online import LOG2_E
+from kgen.primitives.tiles import untag
 
 PADDED = tl.constexpr(-1e9)
 """The score of a key whose mask is False."""
@@ -29,13 +30,13 @@ class Block(NamedTuple):
 
 @triton.jit
 def block_count(length, sizes, BLOCK: tl.constexpr, SHARERS: tl.constexpr):
-    matrices = (sizes.batch[0] >> 1) * (sizes.kv_heads >> 1)
-    return matrices * tl.cdiv(sizes.batch[1] >> 1, SHARERS) * tl.cdiv(length, BLOCK)
+    matrices = untag(sizes.batch[0]) * untag(sizes.kv_heads)
+    return matrices * tl.cdiv(untag(sizes.batch[1]), SHARERS) * tl.cdiv(length, BLOCK)
 
 
 @triton.jit
 def block_of(number, length, sizes, BLOCK: tl.constexpr, SHARERS: tl.constexpr):
-    blocks, heads, sets = tl.cdiv(length, BLOCK), sizes.kv_heads >> 1, tl.cdiv(sizes.batch[1] >> 1, SHARERS)
+    blocks, heads, sets = tl.cdiv(length, BLOCK), untag(sizes.kv_heads), tl.cdiv(untag(sizes.batch[1]), SHARERS)
     own_set = number // blocks // heads
     return Block(own_set // sets, own_set % sets * SHARERS, number // blocks % heads, number % blocks * BLOCK)
 
@@ -43,9 +44,9 @@ def block_of(number, length, sizes, BLOCK: tl.constexpr, SHARERS: tl.constexpr):
 @triton.jit
 def group_of(block, index, sizes):
     """Past the last sharer this is the last again, whose values are then stored twice."""
-    count = sizes.batch[1] >> 1
+    count = untag(sizes.batch[1])
     sharer = tl.minimum(block.sharer + index, count - 1)
-    return Group((block.entry * count + sharer) * (sizes.kv_heads >> 1) + block.head, (block.entry, sharer), block.head)
+    return Group((block.entry * count + sharer) * untag(sizes.kv_heads) + block.head, (block.entry, sharer), block.head)
 
 
 @triton.jit
@@ -56,8 +57,8 @@ def queries_from(first, offsets, group, sizes):
 @triton.jit
 def _tile_pointers(operand, group, first_row, first_column, row, column):
     """Offsets within the tile come first, so that a loop computes them once and then adds a scalar."""
-    corner = tl.cast(first_row, tl.int64) * (operand.row_stride >> 1)
-    corner += tl.cast(first_column, tl.int64) * (operand.column_stride >> 1)
+    corner = tl.cast(first_row, tl.int64) * untag(operand.row_stride)
+    corner += tl.cast(first_column, tl.int64) * untag(operand.column_stride)
     return pointers(operand, group, group.kv_head, row, column) + corner
 
 
@@ -78,7 +79,7 @@ def load_bias(group, first_query, first_key, query, key, sizes, rules):
     if rules.bias is None:
         bias = 0.0
     else:
-        live = (query < (sizes.queries >> 1) - first_query) & (key < (rules.columns >> 1) - first_key)
+        live = (query < untag(sizes.queries) - first_query) & (key < untag(rules.columns) - first_key)
         bias = tl.load(_tile_pointers(rules.bias, group, first_query, first_key, query, key), live, 0)
     return bias
 
@@ -90,9 +91,9 @@ def load_marks(group, first_key, key, sizes, rules, FALSE: tl.constexpr):
         marks = 0.0
     else:
         place = _tile_pointers(rules.mask, group, 0, first_key, group.batch[1], key)
-        mask = tl.load(place, key < (rules.columns >> 1) - first_key, 0)
+        mask = tl.load(place, key < untag(rules.columns) - first_key, 0)
         marks = mask.to(tl.float32) if mask.dtype.is_floating() else tl.where(mask, 0.0, FALSE)
-    return tl.where(key < (sizes.keys >> 1) - first_key, marks, -float("inf"))
+    return tl.where(key < untag(sizes.keys) - first_key, marks, -float("inf"))
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from kgen.primitives.attention.band import crosses_edge, is_seen
 from kgen.primitives.attention.heads import pointers
 from kgen.primitives.online import LOG2_E
 from kgen.primitives.rounding import INTERPRETING
+from kgen.primitives.tiles import untag
 
 OFF = tl.constexpr(False)
 
@@ -62,9 +63,11 @@ def load_mask(rows, key, sizes, rules):
     if rules.mask is None:
         mask = 0
     elif rules.MASK_PER_KEY:
-        mask = tl.load(pointers(rules.mask, rows.group, rows.group.kv_head, rows.first, key), key < sizes.keys >> 1, 0)
+        mask = tl.load(
+            pointers(rules.mask, rows.group, rows.group.kv_head, rows.first, key), key < untag(sizes.keys), 0
+        )
     else:
-        live = rows.live & (key < sizes.keys >> 1)
+        live = rows.live & (key < untag(sizes.keys))
         mask = tl.load(pointers(rules.mask, rows.group, rows.head, rows.query, key), live, 0)
     return mask
 

@@ -11,6 +11,7 @@ import triton.language as tl
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.heads import padded, row_number
 from kgen.primitives.online import FLOAT32_MAX, LOG2_E
+from kgen.primitives.tiles import untag
 
 LOWEST = tl.constexpr(-FLOAT32_MAX.value)
 """Where `top` starts. From -inf, a tile of -inf would give NaN."""
@@ -66,7 +67,7 @@ def store_lse(lse, lse_rest, rows, top, total, sizes, rules):
 
 @triton.jit
 def term_pitch(sizes):
-    return tl.cdiv(sizes.queries >> 1, TERM_ROWS) * TERM_ROWS
+    return tl.cdiv(untag(sizes.queries), TERM_ROWS) * TERM_ROWS
 
 
 @triton.jit
