@@ -15,7 +15,7 @@ from kgen.ops.quantize_float8 import references
 def _torch(x: Tensor, dtype: torch.dtype, dim: int | None, power_of_2: bool) -> tuple[Tensor, Tensor]:
     largest = torch.finfo(dtype).max
     peak = x.abs().max() if dim is None else x.abs().amax(dim, keepdim=True)
-    scale = (largest / peak.double().clamp(min=references.LEAST_PEAK)).float()
+    scale = (largest / peak.double().clamp(min=references.LEAST_AMAX)).float()
     scale = scale.log2().floor().exp2() if power_of_2 else scale
     return (x.float() * scale).clamp(-largest, largest).to(dtype), scale
 

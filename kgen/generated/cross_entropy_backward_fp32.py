@@ -7,7 +7,7 @@ The softmax is computed afresh, so the forward pass keeps nothing but its input.
 import triton
 import triton.language as tl
 
-from kgen.primitives import classes, exchange, online, tiles
+from kgen.primitives import classes, exchange, online_softmax, tiles
 from kgen.primitives.rounding import narrowed
 
 
@@ -15,21 +15,21 @@ from kgen.primitives.rounding import narrowed
 def read(x, labels, dy, totals, tile, EVICT: tl.constexpr):
     rows = tile.rows
     scores = tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT)
-    label, counts, share = classes.load(labels, rows)
+    label, is_class, weight = classes.load(labels, rows)
     incoming = tl.load(tiles.row_pointers(dy, rows), rows.live).to(tl.float32) / tl.load(totals + 1)
-    return scores.to(tl.float32), label - rows.head, tl.where(counts, share * incoming, 0.0)
+    return scores.to(tl.float32), label - rows.tiled_start, tl.where(is_class, weight * incoming, 0.0)
 
 
 @triton.jit
 def fold(stats, values):
-    return online.fold(stats, values[0])
+    return online_softmax.fold(stats, values[0])
 
 
 @triton.jit
 def write(out, tile, values, stats):
     scores, column, scale = values
-    top, total = stats
-    dx = online.exp(scores - top) * (scale / online.nan_if_infinite(total))
+    row_max, row_sum = stats
+    dx = online_softmax.exp(scores - row_max) * (scale / online_softmax.nan_if_infinite(row_sum))
     dx = tl.where(tile.position[0] == column, dx - scale, dx)
     tl.store(tiles.pointers(out, tile), narrowed(dx, tl.float32), tile.live, eviction_policy="evict_first")
 
@@ -59,10 +59,10 @@ def cross_entropy_backward_inner_online_fp32(
     x, labels, dy, totals, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, labels, dy, totals, ends, "")
@@ -82,10 +82,10 @@ def cross_entropy_backward_inner_split_reduce_fp32(
     x, labels, dy, totals, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, labels, dy, totals, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -104,7 +104,8 @@ def cross_entropy_backward_inner_split_write_fp32(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, labels, dy, totals, ends, "")
-    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
+    stats = online_softmax.combine(parts, rows.live)
     if x.PEELED:
         stats = fold(stats, end_values)
         if part == 0:
@@ -133,10 +134,10 @@ def cross_entropy_backward_non_inner_online_fp32(
     x, labels, dy, totals, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(x, labels, dy, totals, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     # Backwards, because what was read last is still in L2.
@@ -150,10 +151,10 @@ def cross_entropy_backward_non_inner_split_reduce_fp32(
     x, labels, dy, totals, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, labels, dy, totals, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -169,7 +170,8 @@ def cross_entropy_backward_non_inner_split_write_fp32(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     rows = tiles.locate(program // PARTS, shape, x, ROWS)
     part = program % PARTS
-    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
+    stats = online_softmax.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
@@ -199,10 +201,10 @@ def cross_entropy_backward_inner_shared_fp32(
             exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
-            values = read(x, labels, dy, totals, tile, "")  # cheaper than registers for two tiles
+            values = read(x, labels, dy, totals, tile, "")  # loading again is cheaper than registers for two tiles
     if RELOAD:  # from cache, which frees the registers during the wait
         values = read(x, labels, dy, totals, tile, "evict_first")
-    stats = online.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    stats = online_softmax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     if x.PEELED:
         stats = fold(stats, end_values)
         if part == 0:
@@ -230,8 +232,8 @@ def cross_entropy_backward_non_inner_shared_fp32(
             exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
-            values = read(x, labels, dy, totals, tile, "")  # cheaper than registers for two tiles
+            values = read(x, labels, dy, totals, tile, "")  # loading again is cheaper than registers for two tiles
     if RELOAD:  # from cache, which frees the registers during the wait
         values = read(x, labels, dy, totals, tile, "evict_first")
-    stats = online.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    stats = online_softmax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     write(out, tile, values, stats)

@@ -8,7 +8,7 @@ so the result does not depend on the order in which programs run.
 import triton
 import triton.language as tl
 
-from kgen.primitives import classes, exchange, online, tiles
+from kgen.primitives import classes, exchange, online_softmax, tiles
 from kgen.primitives.rounding import narrowed
 
 
@@ -19,33 +19,34 @@ def read(x, tile, EVICT: tl.constexpr):
 
 @triton.jit
 def fold(stats, scores):
-    return online.fold(stats, scores)
+    return online_softmax.fold(stats, scores)
 
 
 @triton.jit
 def write(losses, sums, logits, labels, rows, stats):
-    """`logits` is x again, of which the label's one is still in cache."""
-    top, total = stats
-    label, counts, share = classes.load(labels, rows)
-    score = tl.load(tiles.row_pointers(logits, rows) + tiles.offset((label,), logits.reduced_strides), counts)
-    loss = tl.where(counts, share * ((top - score.to(tl.float32)) + tl.log(online.nan_if_infinite(total))), 0.0)
+    """`logits` is x again, from which to read x[label]. That is still in cache."""
+    row_max, row_sum = stats
+    label, is_class, weight = classes.load(labels, rows)
+    score = tl.load(tiles.row_pointers(logits, rows) + tiles.offset((label,), logits.reduced_strides), is_class)
+    unweighted = (row_max - score.to(tl.float32)) + tl.log(online_softmax.nan_if_infinite(row_sum))
+    loss = tl.where(is_class, weight * unweighted, 0.0)
     if losses is not None:
         tl.store(tiles.row_pointers(losses, rows), narrowed(loss, losses.ptr.dtype.element_ty), rows.live)
     if len(loss.shape) > 0:
-        loss, share = tl.sum(loss), tl.sum(share)
+        loss, weight = tl.sum(loss), tl.sum(weight)
     tl.store(sums + 2 * tl.program_id(0).to(tl.int64), loss)
-    tl.store(sums + 2 * tl.program_id(0).to(tl.int64) + 1, share)
+    tl.store(sums + 2 * tl.program_id(0).to(tl.int64) + 1, weight)
 
 
 @triton.jit(debug=True, do_not_specialize=["count", "is_mean"])  # without `debug`, the assertion would be left out
 def cross_entropy_total_fp16(sums, count, is_mean, out, totals, DEPTH: tl.constexpr):
-    """One program adds the [count, 2] sums. `totals` gets that of the losses, and what it is divided by."""
+    """One program adds the [count, 2] sums. `totals` gets the sum of the losses, and its divisor."""
     both = tl.zeros([DEPTH, 2], tl.float32)
     for start in range(0, count, DEPTH):
         block = start + tl.arange(0, DEPTH)[:, None].to(tl.int64)
         both += tl.load(sums + 2 * block + tl.arange(0, 2)[None, :], block < count, 0.0)
     loss, weights = tl.split(tl.sum(both, 0))
-    assert weights != classes.STRAY, "kgen.cross_entropy: a target is neither a class nor ignore_index"
+    assert weights != classes.INVALID, "kgen.cross_entropy: a target is neither a class nor ignore_index"
     divisor = tl.where(is_mean != 0, weights, 1.0)
     tl.store(totals, loss)
     tl.store(totals + 1, divisor)
@@ -76,10 +77,10 @@ def cross_entropy_inner_online_fp16(
     x, losses, sums, logits, labels, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics."""
+    """A program loops over its rows to find their statistics."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
@@ -95,10 +96,10 @@ def cross_entropy_inner_split_reduce_fp16(
     x, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -114,7 +115,8 @@ def cross_entropy_inner_split_write_fp16(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
-    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
+    stats = online_softmax.combine(parts, rows.live)
     if x.PEELED:
         stats = fold(stats, end_values)
     write(losses, sums, logits, labels, rows, stats)
@@ -138,10 +140,10 @@ def cross_entropy_non_inner_online_fp16(
     x, losses, sums, logits, labels, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics."""
+    """A program loops over its rows to find their statistics."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     write(losses, sums, logits, labels, rows, stats)
@@ -152,10 +154,10 @@ def cross_entropy_non_inner_split_reduce_fp16(
     x, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -168,5 +170,6 @@ def cross_entropy_non_inner_split_write_fp16(
 ):
     """The second launch merges the parts' statistics, and writes."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
+    stats = online_softmax.combine(parts, rows.live)
     write(losses, sums, logits, labels, rows, stats)

@@ -4,7 +4,8 @@
 import triton
 import triton.language as tl
 
-from kgen.primitives import exchange, online, sums, tiles
+from kgen.primitives import exchange, sums, tiles
+from kgen.primitives.online_softmax import exp
 
 
 @triton.jit
@@ -23,7 +24,7 @@ def fold(stats, values):
 @triton.jit
 def write(out, tile, values, stats):
     y, dy = values
-    tl.store(tiles.pointers(out, tile), dy - online.exp(y) * stats[0], tile.live, eviction_policy="evict_first")
+    tl.store(tiles.pointers(out, tile), dy - exp(y) * stats[0], tile.live, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -51,10 +52,10 @@ def log_softmax_backward_inner_online_fp16(
     y, dy, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, ends, "")
@@ -74,10 +75,10 @@ def log_softmax_backward_inner_split_reduce_fp16(
     y, dy, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, y, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -96,7 +97,8 @@ def log_softmax_backward_inner_split_write_fp16(
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, ends, "")
-    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, sums.COUNT, PARTS)
+    stats = sums.combine(parts, rows.live)
     if y.PEELED:
         stats = fold(stats, end_values)
         if part == 0:
@@ -125,10 +127,10 @@ def log_softmax_backward_non_inner_online_fp16(
     y, dy, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     # Backwards, because what was read last is still in L2.
@@ -142,10 +144,10 @@ def log_softmax_backward_non_inner_split_reduce_fp16(
     y, dy, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, y, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -161,7 +163,8 @@ def log_softmax_backward_non_inner_split_write_fp16(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     rows = tiles.locate(program // PARTS, shape, y, ROWS)
     part = program % PARTS
-    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, sums.COUNT, PARTS)
+    stats = sums.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
@@ -191,7 +194,7 @@ def log_softmax_backward_inner_shared_fp16(
             exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
-            values = read(y, dy, tile, "")  # cheaper than registers for two tiles
+            values = read(y, dy, tile, "")  # loading again is cheaper than registers for two tiles
     if RELOAD:  # from cache, which frees the registers during the wait
         values = read(y, dy, tile, "evict_first")
     stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
@@ -222,7 +225,7 @@ def log_softmax_backward_non_inner_shared_fp16(
             exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
-            values = read(y, dy, tile, "")  # cheaper than registers for two tiles
+            values = read(y, dy, tile, "")  # loading again is cheaper than registers for two tiles
     if RELOAD:  # from cache, which frees the registers during the wait
         values = read(y, dy, tile, "evict_first")
     stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)

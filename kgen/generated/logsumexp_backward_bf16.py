@@ -7,7 +7,7 @@ The softmax is computed afresh. exp(x - y) would carry the rounding of y, which 
 import triton
 import triton.language as tl
 
-from kgen.primitives import exchange, online, tiles
+from kgen.primitives import exchange, online_softmax, tiles
 
 
 @triton.jit
@@ -18,14 +18,14 @@ def read(x, dy, tile, EVICT: tl.constexpr):
 
 @triton.jit
 def fold(stats, values):
-    return online.fold(stats, values[0])
+    return online_softmax.fold(stats, values[0])
 
 
 @triton.jit
 def write(out, tile, values, stats):
     scores, dy = values
-    top, total = stats
-    dx = online.exp(scores - top) * (dy / total)
+    row_max, row_sum = stats
+    dx = online_softmax.exp(scores - row_max) * (dy / row_sum)
     tl.store(tiles.pointers(out, tile), dx, tile.live, eviction_policy="evict_first")
 
 
@@ -54,10 +54,10 @@ def logsumexp_backward_inner_online_bf16(
     x, dy, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, dy, ends, "")
@@ -77,10 +77,10 @@ def logsumexp_backward_inner_split_reduce_bf16(
     x, dy, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, dy, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -99,7 +99,8 @@ def logsumexp_backward_inner_split_write_bf16(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, dy, ends, "")
-    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
+    stats = online_softmax.combine(parts, rows.live)
     if x.PEELED:
         stats = fold(stats, end_values)
         if part == 0:
@@ -128,10 +129,10 @@ def logsumexp_backward_non_inner_online_bf16(
     x, dy, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(x, dy, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     # Backwards, because what was read last is still in L2.
@@ -145,10 +146,10 @@ def logsumexp_backward_non_inner_split_reduce_bf16(
     x, dy, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = online.empty(ROWS, tl.float32)
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, dy, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -164,7 +165,8 @@ def logsumexp_backward_non_inner_split_write_bf16(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     rows = tiles.locate(program // PARTS, shape, x, ROWS)
     part = program % PARTS
-    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
+    stats = online_softmax.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
@@ -194,10 +196,10 @@ def logsumexp_backward_inner_shared_bf16(
             exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
-            values = read(x, dy, tile, "")  # cheaper than registers for two tiles
+            values = read(x, dy, tile, "")  # loading again is cheaper than registers for two tiles
     if RELOAD:  # from cache, which frees the registers during the wait
         values = read(x, dy, tile, "evict_first")
-    stats = online.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    stats = online_softmax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     if x.PEELED:
         stats = fold(stats, end_values)
         if part == 0:
@@ -225,8 +227,8 @@ def logsumexp_backward_non_inner_shared_bf16(
             exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
-            values = read(x, dy, tile, "")  # cheaper than registers for two tiles
+            values = read(x, dy, tile, "")  # loading again is cheaper than registers for two tiles
     if RELOAD:  # from cache, which frees the registers during the wait
         values = read(x, dy, tile, "evict_first")
-    stats = online.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    stats = online_softmax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     write(out, tile, values, stats)

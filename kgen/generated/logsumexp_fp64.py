@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from kgen.primitives import exchange, online, tiles
+from kgen.primitives import exchange, online_softmax, tiles
 
 
 @triton.jit
@@ -14,13 +14,13 @@ def read(x, tile, EVICT: tl.constexpr):
 
 @triton.jit
 def fold(stats, scores):
-    return online.fold(stats, scores)
+    return online_softmax.fold(stats, scores)
 
 
 @triton.jit
 def write(out, rows, stats):
-    top, total = stats
-    tl.store(tiles.row_pointers(out, rows), top + tl.log(total), rows.live)
+    row_max, row_sum = stats
+    tl.store(tiles.row_pointers(out, rows), row_max + tl.log(row_sum), rows.live)
 
 
 @triton.jit
@@ -46,10 +46,10 @@ def logsumexp_inner_online_fp64(
     x, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics."""
+    """A program loops over its rows to find their statistics."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = online.empty(ROWS, tl.float64)
+    stats = online_softmax.initial(ROWS, tl.float64)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
@@ -65,10 +65,10 @@ def logsumexp_inner_split_reduce_fp64(
     x, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = online.empty(ROWS, tl.float64)
+    stats = online_softmax.initial(ROWS, tl.float64)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -84,7 +84,8 @@ def logsumexp_inner_split_write_fp64(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
-    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
+    stats = online_softmax.combine(parts, rows.live)
     if x.PEELED:
         stats = fold(stats, end_values)
     write(out, rows, stats)
@@ -108,10 +109,10 @@ def logsumexp_non_inner_online_fp64(
     x, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics."""
+    """A program loops over its rows to find their statistics."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = online.empty(ROWS, tl.float64)
+    stats = online_softmax.initial(ROWS, tl.float64)
     for index in range(count):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     write(out, rows, stats)
@@ -122,10 +123,10 @@ def logsumexp_non_inner_split_reduce_fp64(
     x, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = online.empty(ROWS, tl.float64)
+    stats = online_softmax.initial(ROWS, tl.float64)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -138,5 +139,6 @@ def logsumexp_non_inner_split_write_fp64(
 ):
     """The second launch merges the parts' statistics, and writes."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
+    stats = online_softmax.combine(parts, rows.live)
     write(out, rows, stats)

@@ -4,10 +4,10 @@
 import triton
 import triton.language as tl
 
-from kgen.primitives import exchange, peaks, tiles
+from kgen.primitives import amax, exchange, tiles
 from kgen.primitives.rounding import float8_max, saturated
 
-LEAST_PEAK = tl.constexpr(1e-12)
+LEAST_AMAX = tl.constexpr(1e-12)
 
 
 @triton.jit
@@ -17,13 +17,13 @@ def read(x, tile, EVICT: tl.constexpr):
 
 @triton.jit
 def fold(stats, values):
-    return peaks.fold(stats, values)
+    return amax.fold(stats, values)
 
 
 @triton.jit
-def scale_for(out, peak, POWER_OF_2: tl.constexpr):
-    """A float64 quotient of these operands is never near a tie, so it rounds to this same float32."""
-    scale = tl.div_rn(float8_max(out.ptr.dtype.element_ty), tl.where(peak < LEAST_PEAK, LEAST_PEAK, peak))
+def scale_for(out, row_amax, POWER_OF_2: tl.constexpr):
+    """float8's max / amax. Dividing in float64 and then rounding, as torchao does, gives the same float32."""
+    scale = tl.div_rn(float8_max(out.ptr.dtype.element_ty), tl.where(row_amax < LEAST_AMAX, LEAST_AMAX, row_amax))
     # Not by clearing the mantissa: just under a power of two, log2 rounds up to it, and torchao's scale does too.
     return tl.exp2(tl.floor(tl.log2(scale))) if POWER_OF_2 else scale
 
@@ -35,7 +35,7 @@ def write(out, scales, POWER_OF_2: tl.constexpr, tile, values, stats):
 
 
 @triton.jit
-def note(out, scales, POWER_OF_2: tl.constexpr, rows, stats):
+def write_per_row(out, scales, POWER_OF_2: tl.constexpr, rows, stats):
     tl.store(tiles.row_pointers(scales, rows), scale_for(out, stats[0], POWER_OF_2), rows.live)
 
 
@@ -55,7 +55,7 @@ def quantize_float8_inner_one_tile_fp32(
     else:
         stats = fold(None, values)
     write(out, scales, POWER_OF_2, tile, values, stats)
-    note(out, scales, POWER_OF_2, rows, stats)
+    write_per_row(out, scales, POWER_OF_2, rows, stats)
     if x.PEELED:
         write(out, scales, POWER_OF_2, ends, end_values, stats)
 
@@ -65,10 +65,10 @@ def quantize_float8_inner_online_fp32(
     x, out, scales, POWER_OF_2: tl.constexpr, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = peaks.empty(ROWS, tl.float32)
+    stats = amax.initial(ROWS, tl.float32)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
@@ -77,7 +77,7 @@ def quantize_float8_inner_online_fp32(
     if x.PEELED:
         stats = fold(stats, end_values)
         write(out, scales, POWER_OF_2, ends, end_values, stats)
-    note(out, scales, POWER_OF_2, rows, stats)
+    write_per_row(out, scales, POWER_OF_2, rows, stats)
     # Backwards, because what was read last is still in L2.
     for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
@@ -89,10 +89,10 @@ def quantize_float8_inner_split_reduce_fp32(
     x, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = peaks.empty(ROWS, tl.float32)
+    stats = amax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -111,13 +111,14 @@ def quantize_float8_inner_split_write_fp32(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
-    stats = peaks.combine(exchange.load_parts(partials, rows, peaks.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, amax.COUNT, PARTS)
+    stats = amax.combine(parts, rows.live)
     if x.PEELED:
         stats = fold(stats, end_values)
         if part == 0:
             write(out, scales, POWER_OF_2, ends, end_values, stats)
     if part == 0:
-        note(out, scales, POWER_OF_2, rows, stats)
+        write_per_row(out, scales, POWER_OF_2, rows, stats)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
@@ -135,7 +136,7 @@ def quantize_float8_non_inner_one_tile_fp32(
     values = read(x, tile, "")
     stats = fold(None, values)
     write(out, scales, POWER_OF_2, tile, values, stats)
-    note(out, scales, POWER_OF_2, rows, stats)
+    write_per_row(out, scales, POWER_OF_2, rows, stats)
 
 
 @triton.jit
@@ -143,13 +144,13 @@ def quantize_float8_non_inner_online_fp32(
     x, out, scales, POWER_OF_2: tl.constexpr, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = peaks.empty(ROWS, tl.float32)
+    stats = amax.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
-    note(out, scales, POWER_OF_2, rows, stats)
+    write_per_row(out, scales, POWER_OF_2, rows, stats)
     # Backwards, because what was read last is still in L2.
     for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
@@ -161,10 +162,10 @@ def quantize_float8_non_inner_split_reduce_fp32(
     x, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = peaks.empty(ROWS, tl.float32)
+    stats = amax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -180,9 +181,10 @@ def quantize_float8_non_inner_split_write_fp32(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     rows = tiles.locate(program // PARTS, shape, x, ROWS)
     part = program % PARTS
-    stats = peaks.combine(exchange.load_parts(partials, rows, peaks.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, amax.COUNT, PARTS)
+    stats = amax.combine(parts, rows.live)
     if part == 0:
-        note(out, scales, POWER_OF_2, rows, stats)
+        write_per_row(out, scales, POWER_OF_2, rows, stats)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)

@@ -6,7 +6,7 @@ With r the inverse root mean square of a row x, and g = dy * weight:
     dx = r * (g - x * r * r * mean(x * g))        dweight = the sum over all rows of dy * x * r
 
 r is computed again, since x is read anyway. Each of `parts` programs takes every `parts`th block of rows and keeps its
-share of dweight in registers. A last launch adds the shares in a fixed order, so results repeat bit for bit.
+partial dweight in registers. A last launch adds the partials in a fixed order, so results repeat bit for bit.
 """
 
 import triton
@@ -30,74 +30,76 @@ def rms_norm_backward_sums_fp16(x, dy, weight, sums, shape, ROWS: tl.constexpr, 
     squares, products = tl.zeros([ROWS, TILE], tl.float32), tl.zeros([ROWS, TILE], tl.float32)
     for index in range(tiles.tile_count(shape, TILE)):
         tile = tiles.tile_of(rows, shape, index, TILE)
-        values = _load(x, tile)
-        squares += values * values
-        products += values * (_load(dy, tile) * rms.load_weight(weight, tile))
-    tl.store(sums + 2 * rows.number, tiles.row_sum(squares), rows.live)
-    tl.store(sums + 2 * rows.number + 1, tiles.row_sum(products), rows.live)
+        x_tile = _load(x, tile)
+        squares += x_tile * x_tile
+        products += x_tile * (_load(dy, tile) * rms.load_weight(weight, tile))
+    tl.store(sums + 2 * rows.number, tiles.sum_per_row(squares), rows.live)
+    tl.store(sums + 2 * rows.number + 1, tiles.sum_per_row(products), rows.live)
 
 
 @triton.jit(do_not_specialize=["parts", "waves"])
 def rms_norm_backward_one_tile_fp16(
-    x, dy, dtotal, weight, dx, shares, parts, waves, eps, shape,
-    ROUND_FIRST: tl.constexpr, EARLY: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    x, dy, dtotal, weight, dx, partials, parts, waves, eps, shape,
+    ROUND_FIRST: tl.constexpr, PDL: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
 ):
     """A tile holds whole rows, so each input is read once."""
     part, index = tl.program_id(0), 0
-    if EARLY:
+    if PDL:
         gdc_launch_dependents()
     columns = tiles.tile_of(tiles.locate(part, shape, x, ROWS), shape, index, TILE)
     w, dweight = rms.load_weight(weight, columns), tl.zeros([ROWS, TILE], tl.float32)
     for block in tl.range(part, tiles.block_count(shape, ROWS), parts, num_stages=STAGES):
         rows = tiles.locate(tl.cast(block, tl.int32), shape, x, ROWS)
         tile = tiles.tile_of(rows, shape, index, TILE)
-        values, incoming = _load(x, tile), _load(dy, tile)
-        passed = 0.0 if dtotal is None else _load(dtotal, tile)
-        squares, products = tiles.row_sum(values * values), tiles.row_sum(values * (incoming * w))
+        x_tile, dy_tile = _load(x, tile), _load(dy, tile)
+        through_residual = 0.0 if dtotal is None else _load(dtotal, tile)
+        squares, products = tiles.sum_per_row(x_tile * x_tile), tiles.sum_per_row(x_tile * (dy_tile * w))
         r = rms.inverse(squares, rows, eps)
-        gradient = r * (incoming * w - values * (r * tl.where(rows.live, r * products / rows.body, 0.0))) + passed
+        gradient = r * (dy_tile * w - x_tile * (r * tl.where(rows.live, r * products / rows.tiled_length, 0.0)))
+        gradient += through_residual
         tl.store(tiles.pointers(dx, tile), narrowed(gradient, dx.ptr.dtype.element_ty), tile.live)
-        dweight += incoming * rms.normalised(values, r, tl.float16, ROUND_FIRST)
-    if shares is not None:
+        dweight += dy_tile * rms.normalised(x_tile, r, tl.float16, ROUND_FIRST)
+    if partials is not None:
         place = part.to(tl.int64) * untag(shape.n) + index * TILE + tl.arange(0, TILE)[None, :]
-        tl.store(shares + place, tl.sum(dweight, 0, keep_dims=True), columns.in_row)
+        tl.store(partials + place, tl.sum(dweight, 0, keep_dims=True), columns.in_row)
 
 
 @triton.jit(do_not_specialize=["parts", "waves"])
 def rms_norm_backward_looped_fp16(
-    x, dy, dtotal, weight, sums, dx, shares, parts, waves, eps, shape,
-    ROUND_FIRST: tl.constexpr, EARLY: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
+    x, dy, dtotal, weight, sums, dx, partials, parts, waves, eps, shape,
+    ROUND_FIRST: tl.constexpr, PDL: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, STAGES: tl.constexpr,
 ):
     """A program takes one tile's width of its rows."""
     part, index = tl.program_id(0) // tiles.tile_count(shape, TILE), tl.program_id(0) % tiles.tile_count(shape, TILE)
-    if EARLY:
+    if PDL:
         gdc_launch_dependents()
     columns = tiles.tile_of(tiles.locate(part, shape, x, ROWS), shape, index, TILE)
     w, dweight = rms.load_weight(weight, columns), tl.zeros([ROWS, TILE], tl.float32)
     for block in tl.range(part, tiles.block_count(shape, ROWS), parts, num_stages=STAGES):
         rows = tiles.locate(tl.cast(block, tl.int32), shape, x, ROWS)
         tile = tiles.tile_of(rows, shape, index, TILE)
-        values, incoming = _load(x, tile), _load(dy, tile)
-        passed = 0.0 if dtotal is None else _load(dtotal, tile)
+        x_tile, dy_tile = _load(x, tile), _load(dy, tile)
+        through_residual = 0.0 if dtotal is None else _load(dtotal, tile)
         squares, products = tl.load(sums + 2 * rows.number, rows.live), tl.load(sums + 2 * rows.number + 1, rows.live)
         r = rms.inverse(squares, rows, eps)
-        gradient = r * (incoming * w - values * (r * tl.where(rows.live, r * products / rows.body, 0.0))) + passed
+        gradient = r * (dy_tile * w - x_tile * (r * tl.where(rows.live, r * products / rows.tiled_length, 0.0)))
+        gradient += through_residual
         tl.store(tiles.pointers(dx, tile), narrowed(gradient, dx.ptr.dtype.element_ty), tile.live)
-        dweight += incoming * rms.normalised(values, r, tl.float16, ROUND_FIRST)
-    if shares is not None:
+        dweight += dy_tile * rms.normalised(x_tile, r, tl.float16, ROUND_FIRST)
+    if partials is not None:
         place = part.to(tl.int64) * untag(shape.n) + index * TILE + tl.arange(0, TILE)[None, :]
-        tl.store(shares + place, tl.sum(dweight, 0, keep_dims=True), columns.in_row)
+        tl.store(partials + place, tl.sum(dweight, 0, keep_dims=True), columns.in_row)
 
 
 @triton.jit(do_not_specialize=["parts"])
 def rms_norm_backward_merge_fp16(
-    shares, parts, dweight, n, EARLY: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr
+    partials, parts, dweight, n, PDL: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """If EARLY, it is launched while the shares are still being summed."""
-    column, total = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH), tl.zeros([DEPTH, WIDTH], tl.float32)
-    if EARLY:
+    """Adds the partials. With PDL (programmatic dependent launch), it starts while they are still being summed."""
+    column, acc = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH), tl.zeros([DEPTH, WIDTH], tl.float32)
+    if PDL:
         gdc_wait()
     for start in range(0, parts, DEPTH):
         part = start + tl.arange(0, DEPTH)[:, None]
-        total += tl.load(shares + part.to(tl.int64) * untag(n) + column, (part < parts) & (column < untag(n)), 0.0)
-    tl.store(dweight + column, narrowed(tl.sum(total, 0), dweight.dtype.element_ty), column < untag(n))
+        acc += tl.load(partials + part.to(tl.int64) * untag(n) + column, (part < parts) & (column < untag(n)), 0.0)
+    tl.store(dweight + column, narrowed(tl.sum(acc, 0), dweight.dtype.element_ty), column < untag(n))

@@ -25,6 +25,7 @@ def fold(stats, values):
 
 @triton.jit
 def write(out, total, eps, ROUND_FIRST: tl.constexpr, tile, values, stats):
+    """`total` gets x + residual."""
     h, weight = values
     y = rms.normalised(h, rms.inverse(stats[0], tile.rows, eps), tl.bfloat16, ROUND_FIRST) * weight
     tl.store(tiles.pointers(out, tile), narrowed(y, tl.bfloat16), tile.live)
@@ -50,10 +51,10 @@ def rms_norm_inner_online_bf16(
     x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     # Backwards, because what was read last is still in L2.
@@ -67,10 +68,10 @@ def rms_norm_inner_split_reduce_bf16(
     x, residual, weight, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -86,7 +87,8 @@ def rms_norm_inner_split_write_bf16(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     rows = tiles.locate(program // PARTS, shape, x, ROWS)
     part = program % PARTS
-    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, sums.COUNT, PARTS)
+    stats = sums.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
@@ -111,10 +113,10 @@ def rms_norm_non_inner_online_bf16(
     x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     # Backwards, because what was read last is still in L2.
@@ -128,10 +130,10 @@ def rms_norm_non_inner_split_reduce_bf16(
     x, residual, weight, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -147,7 +149,8 @@ def rms_norm_non_inner_split_write_bf16(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     rows = tiles.locate(program // PARTS, shape, x, ROWS)
     part = program % PARTS
-    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, sums.COUNT, PARTS)
+    stats = sums.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)

@@ -53,10 +53,10 @@ def softmax_backward_inner_online_bf16(
     y, dy, scale, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, scale, ends, "")
@@ -76,10 +76,10 @@ def softmax_backward_inner_split_reduce_bf16(
     y, dy, scale, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, y, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(y, dy, scale, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -98,7 +98,8 @@ def softmax_backward_inner_split_write_bf16(
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, scale, ends, "")
-    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, sums.COUNT, PARTS)
+    stats = sums.combine(parts, rows.live)
     if y.PEELED:
         stats = fold(stats, end_values)
         if part == 0:
@@ -127,10 +128,10 @@ def softmax_backward_non_inner_online_bf16(
     y, dy, scale, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(y, dy, scale, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     # Backwards, because what was read last is still in L2.
@@ -144,10 +145,10 @@ def softmax_backward_non_inner_split_reduce_bf16(
     y, dy, scale, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, y, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = sums.empty(ROWS, tl.float32)
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(y, dy, scale, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -163,7 +164,8 @@ def softmax_backward_non_inner_split_write_bf16(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     rows = tiles.locate(program // PARTS, shape, y, ROWS)
     part = program % PARTS
-    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, sums.COUNT, PARTS)
+    stats = sums.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
@@ -193,7 +195,7 @@ def softmax_backward_inner_shared_bf16(
             exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
-            values = read(y, dy, scale, tile, "")  # cheaper than registers for two tiles
+            values = read(y, dy, scale, tile, "")  # loading again is cheaper than registers for two tiles
     if RELOAD:  # from cache, which frees the registers during the wait
         values = read(y, dy, scale, tile, "evict_first")
     stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
@@ -224,7 +226,7 @@ def softmax_backward_non_inner_shared_bf16(
             exchange.publish(slots, rows, parts, other, fold(None, theirs))
         seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
         if not RELOAD:
-            values = read(y, dy, scale, tile, "")  # cheaper than registers for two tiles
+            values = read(y, dy, scale, tile, "")  # loading again is cheaper than registers for two tiles
     if RELOAD:  # from cache, which frees the registers during the wait
         values = read(y, dy, scale, tile, "evict_first")
     stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from kgen.primitives import exchange, online, tiles
+from kgen.primitives import exchange, online_softmax, tiles
 
 
 @triton.jit
@@ -23,13 +23,13 @@ def read(x, mask, scale, tile, EVICT: tl.constexpr):
 
 @triton.jit
 def fold(stats, scores):
-    return online.fold(stats, scores)
+    return online_softmax.fold(stats, scores)
 
 
 @triton.jit
 def write(out, tile, scores, stats):
-    top, total = stats
-    y = online.exp(scores - top) * (1 / online.nan_if_infinite(total))
+    row_max, row_sum = stats
+    y = online_softmax.exp(scores - row_max) * (1 / online_softmax.nan_if_infinite(row_sum))
     tl.store(tiles.pointers(out, tile), y, tile.live, eviction_policy="evict_first")
 
 
@@ -58,10 +58,10 @@ def softmax_inner_online_fp64(
     x, mask, scale: tl.float64, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = online.empty(ROWS, tl.float64)
+    stats = online_softmax.initial(ROWS, tl.float64)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, mask, scale, ends, "")
@@ -81,10 +81,10 @@ def softmax_inner_split_reduce_fp64(
     x, mask, scale: tl.float64, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = online.empty(ROWS, tl.float64)
+    stats = online_softmax.initial(ROWS, tl.float64)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, mask, scale, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -103,7 +103,8 @@ def softmax_inner_split_write_fp64(
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, mask, scale, ends, "")
-    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
+    stats = online_softmax.combine(parts, rows.live)
     if x.PEELED:
         stats = fold(stats, end_values)
         if part == 0:
@@ -132,10 +133,10 @@ def softmax_non_inner_online_fp64(
     x, mask, scale: tl.float64, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
-    """A program walks its rows with running statistics, then again to write them."""
+    """A program loops over its rows to find their statistics, then again to write them."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     count = tiles.tile_count(shape, TILE)
-    stats = online.empty(ROWS, tl.float64)
+    stats = online_softmax.initial(ROWS, tl.float64)
     for index in range(count):
         stats = fold(stats, read(x, mask, scale, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     # Backwards, because what was read last is still in L2.
@@ -149,10 +150,10 @@ def softmax_non_inner_split_reduce_fp64(
     x, mask, scale: tl.float64, partials, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
-    """The first of two launches for few, long rows. PARTS programs take a row's tiles in turn."""
+    """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
     part = tl.program_id(0) % PARTS
-    stats = online.empty(ROWS, tl.float64)
+    stats = online_softmax.initial(ROWS, tl.float64)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, mask, scale, tiles.tile_of(rows, shape, index, TILE), ""))
     exchange.save_part(partials, rows, part, stats, PARTS)
@@ -168,7 +169,8 @@ def softmax_non_inner_split_write_fp64(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     rows = tiles.locate(program // PARTS, shape, x, ROWS)
     part = program % PARTS
-    stats = online.combine(exchange.load_parts(partials, rows, online.COUNT, PARTS), rows.live)
+    parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
+    stats = online_softmax.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)

@@ -8,7 +8,7 @@ import triton.language as tl
 from kgen.primitives import tiles
 from kgen.primitives.tiles import untag
 
-STRAY = tl.constexpr(-float("inf"))
+INVALID = tl.constexpr(-float("inf"))
 """The weight of a label that is no class. It survives a sum, so one check at the end finds it."""
 
 
@@ -24,9 +24,9 @@ class Labels(NamedTuple):
 
 @triton.jit
 def load(labels, rows):
-    """The label, whether it is a class that counts, and its weight, which is 0 for an ignored one."""
+    """Each row's label, whether it is a class that is not ignored, and its weight, which is 0 if it is ignored."""
     label = tl.load(tiles.row_pointers(labels.target, rows), rows.live)
     is_kept = rows.live & (label != untag(untag(labels.ignored)))
-    counts = is_kept & (label >= 0) & (label < untag(labels.classes))
-    weight = tl.load(labels.weight + label, counts).to(tl.float32) if labels.WEIGHTED else 1.0
-    return label.to(tl.int32), counts, tl.where(counts, weight, tl.where(is_kept, STRAY, 0.0))
+    is_class = is_kept & (label >= 0) & (label < untag(labels.classes))
+    weight = tl.load(labels.weight + label, is_class).to(tl.float32) if labels.WEIGHTED else 1.0
+    return label.to(tl.int32), is_class, tl.where(is_class, weight, tl.where(is_kept, INVALID, 0.0))

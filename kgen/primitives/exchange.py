@@ -1,4 +1,7 @@
-"""Passes statistics between the programs that share a row: across two launches, or within one."""
+"""Passes statistics between the programs that share a row, each of which reduces one *part* of it.
+
+Across two launches they go through `partials`. Within one they go through `slots`, which the programs poll.
+"""
 
 import triton
 import triton.language as tl
@@ -26,8 +29,8 @@ def load_parts(partials, rows, STATS: tl.constexpr, PARTS: tl.constexpr):
 def publish(slots, rows, parts, part, stats):
     """Puts one or two float32 statistics into a slot of the zeroed int64 [rows, parts].
 
-    A slot is written whole, so it is its own flag and needs no fence. It is never 0: a maximum of 0 comes with a
-    total of at least 1, and a lone statistic is paired with a 1.
+    A slot is written whole, so it is its own flag and needs no fence. It is never 0: a row max of 0 comes with a
+    row sum of at least 1, and a lone statistic is paired with a 1.
     """
     bits = stats[0].to(tl.uint32, bitcast=True).to(tl.int64) << 32
     if len(stats) == 2:
@@ -57,4 +60,5 @@ def poll(slots, rows, parts, patience, LANES: tl.constexpr):
 
 @triton.jit
 def unpack(seen):
+    """The two statistics in each of the slots that `poll` returns."""
     return (seen >> 32).to(tl.int32).to(tl.float32, bitcast=True), seen.to(tl.int32).to(tl.float32, bitcast=True)

@@ -16,10 +16,10 @@ def _exponential(bits):
 
 
 @triton.jit
-def draw(weights, seed, row, turn):
-    """`weights` has 4 or more. The variates depend on the other arguments alone."""
+def draw(weights, seed, row, counter):
+    """`weights` has 4 or more. The random numbers depend only on `seed`, `row` and `counter`."""
     quad = tl.arange(0, weights.shape[0] // 4).to(tl.uint32)
-    a, b, c, d = tl.philox(seed, quad, quad * 0 + row.to(tl.uint32), quad * 0 + turn.to(tl.uint32), quad * 0)
+    a, b, c, d = tl.philox(seed, quad, quad * 0 + row.to(tl.uint32), quad * 0 + counter.to(tl.uint32), quad * 0)
     variates = _exponential(tl.interleave(tl.interleave(a, c), tl.interleave(b, d)))
     # The low half of the key is the index, so that one maximum finds the winner.
     speeds = tl.where(weights > 0, (weights / variates).to(tl.int32, bitcast=True), -1)

@@ -9,7 +9,7 @@ from kgen.primitives.tiles import offset
 
 @triton.jit
 def load_weight(weight, tile):
-    """One row of it, for all of the tile's."""
+    """The weight at the tile's columns, as [1, TILE]."""
     return (
         1.0 if weight is None else tl.load(weight.ptr + offset(tile.position, weight.reduced_strides), tile.in_row, 0.0)
     )
@@ -17,8 +17,8 @@ def load_weight(weight, tile):
 
 @triton.jit
 def inverse(squares, rows, eps):
-    """Of the root mean square. A row that is only padding gets 0: with an eps of 0 it would spread NaN."""
-    return tl.where(rows.live, tl.rsqrt(squares / rows.body + eps), 0.0)
+    """1 / sqrt(mean(x * x) + eps). A row that is only padding gets 0: with an eps of 0 it would spread NaN."""
+    return tl.where(rows.live, tl.rsqrt(squares / rows.tiled_length + eps), 0.0)
 
 
 @triton.jit

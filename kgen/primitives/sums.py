@@ -1,23 +1,23 @@
-"""The statistic of a backward pass: one sum per row. It has the interface of `online`."""
+"""One sum for each row. kgen.primitives.online_softmax explains the interface."""
 
 import triton
 import triton.language as tl
 
-from kgen.primitives.tiles import per_row, row_sum
+from kgen.primitives.tiles import full_per_row, sum_per_row
 
 COUNT = tl.constexpr(1)
 
 
 @triton.jit
-def empty(ROWS: tl.constexpr, DTYPE: tl.constexpr):
-    return (per_row(0.0, ROWS, DTYPE),)
+def initial(ROWS: tl.constexpr, DTYPE: tl.constexpr):
+    return (full_per_row(0.0, ROWS, DTYPE),)
 
 
 @triton.jit
 def fold(stats, terms):
-    return (row_sum(terms) if stats is None else stats[0] + row_sum(terms),)
+    return (sum_per_row(terms) if stats is None else stats[0] + sum_per_row(terms),)
 
 
 @triton.jit
 def combine(parts, live):
-    return (row_sum(tl.where(live, parts[0], 0.0)),)
+    return (sum_per_row(tl.where(live, parts[0], 0.0)),)

@@ -1,10 +1,14 @@
 """Addresses tiles of tensors of any rank and strides.
 
-A *row* is the set of elements that reduce to one value, whichever way they lie in memory, and a *tile* is
-[ROWS, TILE] of them. The dimensions that are not reduced are the `run`, which a tile spans, and the `batch`.
+A *row* is the set of elements that reduce to one value, whichever way they lie in memory. A *tile* is what a program
+holds at a time: TILE elements from each of ROWS rows. A tensor's dimensions fall into three groups: `reduced`, along a
+row; `run`, from which a tile takes its ROWS rows; and `batch`, the rest.
+
+A long row that does not start on a 16-byte boundary is *peeled*. Tiles cover its aligned middle, with wide accesses,
+and one small extra tile covers the elements left at both ends.
 
 Sizes and strides arrive *tagged*. Triton compiles again when an integer becomes 1 or a multiple of 16, and has no way
-to turn that off inside a tuple. So the host doubles each number, and adds 1 unless it vouches for a multiple of 8.
+to turn that off inside a tuple. So `tag` doubles each number, and adds 1 unless it is promised to be a multiple of 8.
 Triton then learns the alignment that makes accesses 16 bytes wide, and nothing that would differ within a bucket.
 """
 
@@ -42,6 +46,8 @@ UNIT_STRIDE = tl.constexpr(tag(1, aligned=True))
 
 
 class Shape(NamedTuple):
+    """The tagged sizes of each group of dimensions."""
+
     batch: tuple[Any, ...]
     run: tuple[Any, ...]
     rows: Any
@@ -61,35 +67,44 @@ class Shape(NamedTuple):
 
 
 class Operand(NamedTuple):
+    """A tensor and its tagged strides."""
+
     ptr: Any
     row_strides: tuple[Any, ...]
     """For `Shape.batch`, then for `Shape.run`."""
     reduced_strides: tuple[Any, ...]
     PEELED: Any
-    """Rows start off the 16-byte grid. Tiles cover each row's aligned middle, and `ends_of` the rest."""
+    """A constexpr: whether its rows are peeled."""
 
 
 class Rows(NamedTuple):
     """One program's rows. Each field is a scalar or [ROWS, 1]."""
 
     position: Any
+    """A tuple of indices, for `Shape.batch` and then for `Shape.run`."""
     number: Any
+    """Counts through all the rows of the tensor."""
     live: Any
-    head: Any
-    """Elements before the first tile."""
-    body: Any
-    """Elements that the tiles cover."""
+    """False for rows past the last, which only fill up the tile."""
+    tiled_start: Any
+    tiled_length: Any
+    """The part of the row that `tile_of` covers. Unless the row is peeled, that is all of it."""
 
 
 class Tile(NamedTuple):
+    """Where a tile lies. It holds no values."""
+
     rows: Any
     position: Any
+    """A tuple of indices for `Shape.reduced`, counted from `rows.tiled_start`."""
     in_row: Any
+    """False for columns past the row's end."""
     live: Any
+    """The mask for loads and stores: `rows.live & in_row`."""
 
 
 @triton.jit
-def per_row(VALUE: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr):
+def full_per_row(VALUE: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr):
     """A value for each row is [ROWS, 1], or a scalar if ROWS is 1.
 
     A scalar has no layout among the threads. A [1, 1] has, and Triton may shuffle a whole tile to match it.
@@ -98,17 +113,18 @@ def per_row(VALUE: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def row_max(tile):
+def max_per_row(tile):
     return tl.max(tile, 1, keep_dims=True) if tile.shape[0] > 1 else tl.max(tl.max(tile, 1), 0)
 
 
 @triton.jit
-def row_sum(tile):
+def sum_per_row(tile):
     return tl.sum(tile, 1, keep_dims=True) if tile.shape[0] > 1 else tl.sum(tl.sum(tile, 1), 0)
 
 
 @triton.jit
 def unravel(index, sizes):
+    """A flat index as a tuple of indices into dimensions of these tagged sizes."""
     position = ()
     for dim in tl.static_range(len(sizes) - 1, 0, -1):
         position = (index % untag(sizes[dim]),) + position
@@ -118,15 +134,15 @@ def unravel(index, sizes):
 
 @triton.jit
 def offset(position, strides):
-    total = position[0].to(tl.int64) * untag(strides[0])
+    elements = position[0].to(tl.int64) * untag(strides[0])
     for dim in tl.static_range(1, len(strides)):
-        total = total + position[dim].to(tl.int64) * untag(strides[dim])
-    return total
+        elements = elements + position[dim].to(tl.int64) * untag(strides[dim])
+    return elements
 
 
 @triton.jit
 def locate(block, shape, operand, ROWS: tl.constexpr):
-    """The `block`th group of ROWS rows. Peeled operands all have the same heads, so any one will do."""
+    """The `block`th group of ROWS rows. Peeled operands all are all equally misaligned, so any one will do."""
     count, n = untag(shape.rows), untag(shape.n)
     blocks = (count + ROWS - 1) // ROWS
     batch = block // blocks
@@ -136,11 +152,11 @@ def locate(block, shape, operand, ROWS: tl.constexpr):
     live = row < count if ROWS > 1 else tl.full([], True, tl.int1)
     position = unravel(batch, shape.batch) + unravel(row, shape.run)
     if operand.PEELED:
-        head = (-offset(position, operand.row_strides) & (PEEL - 1)).to(tl.int32)
-        body = (n - head) // PEEL * PEEL
+        start = (-offset(position, operand.row_strides) & (PEEL - 1)).to(tl.int32)
+        length = (n - start) // PEEL * PEEL
     else:
-        head, body = n * 0, n
-    return Rows(position, batch.to(tl.int64) * count + row, live, head, body)
+        start, length = n * 0, n
+    return Rows(position, batch.to(tl.int64) * count + row, live, start, length)
 
 
 @triton.jit
@@ -158,16 +174,18 @@ def tile_count(shape, TILE: tl.constexpr):
 
 @triton.jit
 def tile_of(rows, shape, index, TILE: tl.constexpr):
+    """The `index`th tile along these rows."""
     columns = index * TILE + tl.arange(0, TILE)[None, :]
-    return Tile(rows, unravel(columns, shape.reduced), columns < rows.body, rows.live & (columns < rows.body))
+    position, in_row = unravel(columns, shape.reduced), columns < rows.tiled_length
+    return Tile(rows, position, in_row, rows.live & in_row)
 
 
 @triton.jit
 def ends_of(rows, shape):
-    """What peeling leaves: fewer than PEEL elements before the tiles, and as many after."""
+    """The extra tile of peeled rows: fewer than PEEL elements before the other tiles, and as many after."""
     lanes = tl.arange(0, 2 * PEEL)[None, :] - PEEL
-    columns = tl.where(lanes < 0, lanes, rows.body + lanes)
-    in_row = (columns >= -rows.head) & (columns < untag(shape.n) - rows.head)
+    columns = tl.where(lanes < 0, lanes, rows.tiled_length + lanes)
+    in_row = (columns >= -rows.tiled_start) & (columns < untag(shape.n) - rows.tiled_start)
     return Tile(rows, (columns,), in_row, rows.live & in_row)
 
 

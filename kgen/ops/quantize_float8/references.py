@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-LEAST_PEAK = 1e-12
+LEAST_AMAX = 1e-12
 ELEMENTS_AT_ONCE = 1 << 24
 
 
 def scale_of(x: Tensor, dtype: torch.dtype, dim: int | None, power_of_2: bool) -> Tensor:
     keeps = dim is not None
-    peak = torch.linalg.vector_norm(x, math.inf, dim, keeps) if x.numel() else x.sum(dim, keeps)
-    scale = (torch.finfo(dtype).max / peak.double().clamp(min=LEAST_PEAK)).float()
+    amax = torch.linalg.vector_norm(x, math.inf, dim, keeps) if x.numel() else x.sum(dim, keeps)
+    scale = (torch.finfo(dtype).max / amax.double().clamp(min=LEAST_AMAX)).float()
     return scale.log2().floor().exp2() if power_of_2 else scale
 
 

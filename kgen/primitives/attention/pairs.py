@@ -12,7 +12,7 @@ import triton.language as tl
 
 from kgen.primitives.attention import matmul
 from kgen.primitives.attention.heads import Group, padded, pointers, rows_of
-from kgen.primitives.online import LOG2_E
+from kgen.primitives.online_softmax import LOG2_E
 from kgen.primitives.tiles import untag
 
 PADDED = tl.constexpr(-1e9)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from kgen.primitives.attention.band import crosses_edge, is_seen
 from kgen.primitives.attention.heads import pointers
-from kgen.primitives.online import LOG2_E
+from kgen.primitives.online_softmax import LOG2_E
 from kgen.primitives.rounding import INTERPRETING
 from kgen.primitives.tiles import untag
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.heads import padded, row_number
-from kgen.primitives.online import FLOAT32_MAX, LOG2_E
+from kgen.primitives.online_softmax import FLOAT32_MAX, LOG2_E
 from kgen.primitives.tiles import untag
 
 LOWEST = tl.constexpr(-FLOAT32_MAX.value)

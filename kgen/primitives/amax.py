@@ -1,4 +1,4 @@
-"""The statistic of float8 scaling: a row's largest magnitude, or NaN if it has one. It has the interface of `online`.
+"""A row's *amax*: its largest magnitude, or NaN if it holds one. kgen.primitives.online_softmax explains the interface.
 
 Magnitudes are compared as integers, among which NaN is the largest. A maximum of floats that keeps NaN has been
 miscompiled beside a float8 store.
@@ -7,7 +7,7 @@ miscompiled beside a float8 store.
 import triton
 import triton.language as tl
 
-from kgen.primitives.tiles import per_row, row_max
+from kgen.primitives.tiles import full_per_row, max_per_row
 
 COUNT = tl.constexpr(1)
 
@@ -18,14 +18,14 @@ def magnitude(x):
 
 
 @triton.jit
-def empty(ROWS: tl.constexpr, DTYPE: tl.constexpr):
-    return (per_row(0.0, ROWS, DTYPE),)
+def initial(ROWS: tl.constexpr, DTYPE: tl.constexpr):
+    return (full_per_row(0.0, ROWS, DTYPE),)
 
 
 @triton.jit
 def fold(stats, values):
-    peak = row_max(magnitude(values))
-    return ((peak if stats is None else tl.maximum(peak, magnitude(stats[0]))).to(tl.float32, bitcast=True),)
+    amax = max_per_row(magnitude(values))
+    return ((amax if stats is None else tl.maximum(amax, magnitude(stats[0]))).to(tl.float32, bitcast=True),)
 
 
 @triton.jit
