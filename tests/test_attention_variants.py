@@ -13,7 +13,7 @@ from kgen.autotune.accuracy import Expectation
 from kgen.autotune.ahead import Job
 from kgen.ops.attention import OPERATORS
 
-# The Gluon kernels need several tiles of 128 to fill their rings, which would take the interpreter too long.
+# The Gluon kernels need several tiles of 128 to fill their pipelines, which would take the interpreter too long.
 QUERIES, KEYS = (411, 523) if ON_GPU else (70, 139)
 
 

@@ -1,8 +1,12 @@
 # Rendered from kgen/templates/attention_backward.py.jinja by `kgen generate`. Do not edit.
 """Attention's gradients over float16, for any GPU from sm_80 on.
 
-With weights p and delta = dout . out - dlse, the scores' gradient is ds = p * (dout . v - delta).
-Each kernel rebuilds p and owns the gradient that it sums. So there are no atomics, and results repeat bit for bit.
+With s the scores, and delta = dout . out - dlse for each query:
+
+    p = exp(s - lse)        dp = dout @ v.T             ds = p * (dp - delta)        dmask = ds
+    dv = p.T @ dout         dq = scale * ds @ k         dk = scale * ds.T @ q
+
+Each kernel recomputes p and owns the gradient that it sums. So there are no atomics, and results repeat exactly.
 """
 
 import triton
@@ -19,12 +23,13 @@ from kgen.primitives.tiles import offset, unravel, untag
 
 @triton.jit
 def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, sizes, rules, ROWS: tl.constexpr):
-    """What the other kernels need of each row."""
+    """Stores each query's lse, delta and lse_rest, which the other kernels read."""
     blocks = tl.cdiv(untag(sizes.queries), weights.TERM_ROWS) * (weights.TERM_ROWS // ROWS)
     head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
     group, query = heads.group_of(head // sizes.GROUP, sizes), start + tl.arange(0, ROWS)[:, None]
     rows = heads.rows_of(group, head % sizes.GROUP, query, start, start + ROWS, sizes)
     dout_tile, out_tile = heads.load_rows(dout, rows, sizes.VALUE_HEAD), heads.load_rows(out, rows, sizes.VALUE_HEAD)
+    # delta = dout . out - dlse
     delta = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1, keep_dims=True)
     if dlse is not None:
         delta -= tl.load(dlse + heads.row_number(rows, sizes), rows.live)
@@ -33,10 +38,11 @@ def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, sizes, rules, RO
 
 @triton.jit
 def _gradients(products, dp, terms, rows, key, first_key, band, sizes, rules):
-    """The weights, and the gradients of the masked scores and of the products."""
-    top, delta, rest = terms
+    """p, ds, and ds taken back through the softcap."""
+    lse, delta, lse_rest = terms
     scores, mask = capped(products, rules), load_mask(rows, key, sizes, rules)
-    p = weights.rebuilt(masked(scores, mask, rows, key, first_key, band, rules), top, rest, rules)
+    # p = exp(s - lse), and ds = p * (dp - delta)
+    p = weights.recomputed(masked(scores, mask, rows, key, first_key, band, rules), lse, lse_rest, rules)
     ds = weights.score_gradient(p, dp, delta, rows, key, rules)
     return p, ds, through_cap(ds, scores, rules)
 
@@ -52,15 +58,16 @@ def attention_dq_fp16(q, k, v, dout, terms, dq, sizes, rules, ROWS: tl.constexpr
     for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
         key = tile * KEYS + tl.arange(0, KEYS)
         k_tile, v_tile = heads.load_keys(k, v, rows.group, key, first, end, sizes)
+        # q @ k.T, and dp = dout @ v.T
         products, dp = dot(q_tile, k_tile.T, None, rules.TF32), dot(dout_tile, v_tile.T, None, rules.TF32)
         _, _, ds = _gradients(products, dp, row_terms, rows, key[None, :], tile * KEYS, band, sizes, rules)
-        dq_tile = dot(ds, k_tile, dq_tile, rules.TF32)
+        dq_tile = dot(ds, k_tile, dq_tile, rules.TF32)  # dq += ds @ k
     heads.store_rows(dq, rows, dq_tile * rules.scale, sizes.HEAD)
 
 
 @triton.jit
 def attention_dkv_fp16(q, k, v, dout, terms, dk, dv, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    """A program holds KEYS keys. Its tiles are transposed, so that p and ds are left factors and stay in registers."""
+    """A program holds KEYS keys. Its tiles are transposed, so that p and ds are left operands and stay in registers."""
     blocks = tl.cdiv(untag(sizes.keys), KEYS)
     group, start = heads.group_of(tl.program_id(0) // blocks, sizes), tl.program_id(0) % blocks * KEYS
     band, key = band_of(group, sizes, rules), start + tl.arange(0, KEYS)
@@ -74,9 +81,11 @@ def attention_dkv_fp16(q, k, v, dout, terms, dk, dv, sizes, rules, ROWS: tl.cons
             down = heads.rows_of(group, member, query[:, None], *bounds, sizes)
             rows = heads.rows_of(group, member, query[None, :], *bounds, sizes)
             q_tile, dout_tile = heads.load_rows(q, down, sizes.HEAD), heads.load_rows(dout, down, sizes.VALUE_HEAD)
+            # k @ q.T, and dp.T = v @ dout.T
             products, dp = dot(k_tile, q_tile.T, None, rules.TF32), dot(v_tile, dout_tile.T, None, rules.TF32)
             row_terms = weights.load_terms(terms, rows, sizes)
             p, _, ds = _gradients(products, dp, row_terms, rows, key[:, None], start, band, sizes, rules)
+            # dv += dropout(p).T @ dout, and dk += ds.T @ q
             dv_tile = dot(dropped(p, rows, key[:, None], rules), dout_tile, dv_tile, rules.TF32)
             dk_tile = dot(ds, q_tile, dk_tile, rules.TF32)
     live = key[:, None] < untag(sizes.keys)
@@ -94,7 +103,7 @@ def attention_dmask_fp16(q, k, v, dout, terms, dmask, sharing, sizes, rules, ROW
         first_tile, tiles = 0, query_tiles
     else:
         matrix, first_tile, tiles = matrix // query_tiles, matrix % query_tiles, 1
-    key, total = start + tl.arange(0, KEYS), tl.zeros([ROWS, KEYS], tl.float32)
+    key, acc = start + tl.arange(0, KEYS), tl.zeros([ROWS, KEYS], tl.float32)
     first_head = offset(unravel(matrix, sharing.own), sharing.head_strides)
     for step in range(untag(sharing.sharers) * tiles):
         head = (first_head + offset(unravel(step // tiles, sharing.shared), sharing.head_strides)).to(tl.int32)
@@ -108,10 +117,11 @@ def attention_dmask_fp16(q, k, v, dout, terms, dmask, sharing, sizes, rules, ROW
             products = dot(heads.load_rows(q, rows, sizes.HEAD), k_tile.T, None, rules.TF32)
             dp = dot(heads.load_rows(dout, rows, sizes.VALUE_HEAD), v_tile.T, None, rules.TF32)
             row_terms = weights.load_terms(terms, rows, sizes)
-            total += _gradients(products, dp, row_terms, rows, key[None, :], start, band, sizes, rules)[1]
+            # dmask += ds
+            acc += _gradients(products, dp, row_terms, rows, key[None, :], start, band, sizes, rules)[1]
     if sharing.ONE_ROW:
-        total, row, live = tl.sum(total, 0, keep_dims=True), matrix.to(tl.int64), key[None, :] < keys
+        acc, row, live = tl.sum(acc, 0, keep_dims=True), matrix.to(tl.int64), key[None, :] < keys
     else:
         own_query = first_tile * ROWS + tl.arange(0, ROWS)[:, None]
         row, live = matrix.to(tl.int64) * queries + own_query, (own_query < queries) & (key[None, :] < keys)
-    tl.store(dmask + row * keys + key[None, :], narrowed(total, dmask.dtype.element_ty), live)
+    tl.store(dmask + row * keys + key[None, :], narrowed(acc, dmask.dtype.element_ty), live)

@@ -1,7 +1,8 @@
 # Rendered from kgen/templates/attention_hopper.py.jinja by `kgen generate`. Do not edit.
-"""Attention over bfloat16 in Gluon, for Hopper. kgen.primitives.attention.hopper explains the roles.
+"""Attention over bfloat16 in Gluon, for Hopper. The maths is that of attention.py.jinja.
 
-A block is 64 queries for each team, and the teams share every tile of K and V.
+kgen.primitives.attention.hopper explains the producer, the consumers and their pipelines. A block is 64 queries for
+each consumer, and the consumers share every tile of K and V. A *token* stands for a matrix product that is under way.
 """
 
 from triton.experimental import gluon
@@ -10,97 +11,106 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 
 from kgen.primitives.attention import blocks, hopper, weights
 from kgen.primitives.attention.dropout import dropped
-from kgen.primitives.attention.hopper import fill, release, take
+from kgen.primitives.attention.hopper import produce, release, wait_for
 from kgen.primitives.attention.scores import capped, load_mask, masked
 
 
 @gluon.jit
-def _load(q, k, v, rings, section, sizes, rules, TEAMS: gl.constexpr, KEYS: gl.constexpr):
-    q_ring, k_ring, v_ring = rings
+def _producer(q, k, v, pipes, section, sizes, rules, CONSUMERS: gl.constexpr, KEYS: gl.constexpr):
+    q_pipe, k_pipe, v_pipe = pipes
     step = 0
-    for turn in range(blocks.query_turns(sizes, TEAMS)):
-        block = blocks.query_block(turn, section, sizes, rules, TEAMS, KEYS)
-        for team in gl.static_range(TEAMS):
-            fill(q_ring, turn * TEAMS + team, [q], [blocks.team_queries(block, team, sizes)])
+    for iteration in range(blocks.query_iterations(sizes, CONSUMERS)):
+        block = blocks.query_block(iteration, section, sizes, rules, CONSUMERS, KEYS)
+        for consumer in gl.static_range(CONSUMERS):
+            produce(q_pipe, iteration * CONSUMERS + consumer, [q], [blocks.consumer_origin(block, consumer, sizes)])
         for tile in range(block.tiles):
-            fill(k_ring, step + tile, [k], [blocks.of_keys(block.group, block.first + tile * KEYS)])
-            fill(v_ring, step + tile, [v], [blocks.of_keys(block.group, block.first + tile * KEYS)])
+            produce(k_pipe, step + tile, [k], [blocks.of_keys(block.group, block.first + tile * KEYS)])
+            produce(v_pipe, step + tile, [v], [blocks.of_keys(block.group, block.first + tile * KEYS)])
         step += block.tiles
 
 
 @gluon.jit
-def _weigh(scoring, STARTED_SINCE: gl.constexpr, k_ring, step, start, top, total, rows, band, sizes, rules):
-    """Makes weights of the products under way, which are with the tile of keys at `start`."""
-    key = start + hopper.across(k_ring.tiles[0].shape[3])[None, :]
+def _softmax_step(qk_token, PENDING: gl.constexpr, k_pipe, step, start, row_max, row_sum, rows, band, sizes, rules):
+    """Waits for q @ k.T of the keys at `start`, and makes weights of it. PENDING later products may still run."""
+    key = start + hopper.column_indices(k_pipe.buffers[0].shape[3])[None, :]
     mask = load_mask(rows, key, sizes, rules)
-    products = warpgroup_mma_wait(STARTED_SINCE, deps=[scoring])
-    release(k_ring, step)
+    products = warpgroup_mma_wait(PENDING, deps=[qk_token])
+    release(k_pipe, step)
+    # s = mask(cap(scale * q @ k.T)), and p = exp(s - row_max) under the new row_max
     scores = masked(capped(products, rules), mask, rows, key, start, band, rules)
-    p, rescale, top, total = weights.fold(scores, top, total, rules)
-    return dropped(p, rows, key, rules), rescale, top, total
+    p, rescale, row_max, row_sum = weights.fold(scores, row_max, row_sum, rules)
+    return dropped(p, rows, key, rules), rescale, row_max, row_sum
 
 
 @gluon.jit
-def _attend(
-    out, rooms, lse, lse_rest, rings, section, sizes, rules,
-    TEAMS: gl.constexpr, KEYS: gl.constexpr, OVERLAP: gl.constexpr, TEAM: gl.constexpr,
+def _consumer(
+    out, out_buffers, lse, lse_rest, pipes, section, sizes, rules,
+    CONSUMERS: gl.constexpr, KEYS: gl.constexpr, OVERLAP: gl.constexpr, CONSUMER: gl.constexpr,
 ):
-    q_ring, k_ring, v_ring = rings
-    row, step = hopper.down(KEYS), 0
-    for turn in range(blocks.query_turns(sizes, TEAMS)):
-        block, own = blocks.query_block(turn, section, sizes, rules, TEAMS, KEYS), turn * TEAMS + TEAM
-        rows, band = blocks.team_rows(block, TEAM, row[:, None], sizes), block.band
-        first, last = blocks.team_tiles(block, rows, rules, TEAMS, KEYS)
-        hopper.pass_over([k_ring, v_ring], step, step + first)
+    q_pipe, k_pipe, v_pipe = pipes
+    row, step = hopper.row_indices(KEYS), 0
+    for iteration in range(blocks.query_iterations(sizes, CONSUMERS)):
+        block = blocks.query_block(iteration, section, sizes, rules, CONSUMERS, KEYS)
+        block_step = iteration * CONSUMERS + CONSUMER
+        rows, band = blocks.consumer_rows(block, CONSUMER, row[:, None], sizes), block.band
+        first, last = blocks.consumer_tiles(block, rows, rules, CONSUMERS, KEYS)
+        hopper.skip([k_pipe, v_pipe], step, step + first)
 
-        top, total = gl.full_like(row, weights.LOWEST, dtype=gl.float32), gl.zeros_like(row, dtype=gl.float32)
-        q, start = take(q_ring, own)[0], block.first + first * KEYS
-        scoring = hopper.start_outer(q, take(k_ring, step + first)[0])
-        p, rescale, top, total = _weigh(scoring, 0, k_ring, step + first, start, top, total, rows, band, sizes, rules)
-        pairs, weighted = hopper.paired(p, out.dtype), hopper.zeros(rooms.shape[4])
+        row_max = gl.full_like(row, weights.LOWEST, dtype=gl.float32)
+        row_sum = gl.zeros_like(row, dtype=gl.float32)
+        q, start = wait_for(q_pipe, block_step)[0], block.first + first * KEYS
+        qk_token = hopper.start_product(q, wait_for(k_pipe, step + first)[0])
+        p, rescale, row_max, row_sum = _softmax_step(
+            qk_token, 0, k_pipe, step + first, start, row_max, row_sum, rows, band, sizes, rules
+        )
+        p_packed, acc = hopper.packed(p, out.dtype), hopper.zeros(out_buffers.shape[4])
 
         # The tensor cores work on one tile's p @ V while the next tile's scores become weights.
         for now in range(step + first, step + last):
-            k_tile, v_tile = take(k_ring, now + 1)[0], take(v_ring, now)[0]
-            left = hopper.unpaired(pairs, v_tile)
-            scoring = hopper.start_outer(q, k_tile)
-            summing = warpgroup_mma(left, v_tile, weighted, is_async=True)
+            k_tile, v_tile = wait_for(k_pipe, now + 1)[0], wait_for(v_pipe, now)[0]
+            p_operand = hopper.unpacked(p_packed, v_tile)
+            qk_token = hopper.start_product(q, k_tile)
+            pv_token = warpgroup_mma(p_operand, v_tile, acc, is_async=True)  # acc += p @ v
             start += KEYS
-            p, rescale, top, total = _weigh(scoring, 1, k_ring, now + 1, start, top, total, rows, band, sizes, rules)
+            p, rescale, row_max, row_sum = _softmax_step(
+                qk_token, 1, k_pipe, now + 1, start, row_max, row_sum, rows, band, sizes, rules
+            )
             if OVERLAP:
-                hopper.keep_order(v_ring, now)
-            weighted, left = warpgroup_mma_wait(0, deps=[summing, left])
-            release(v_ring, now)
-            pairs, weighted = hopper.paired(p, out.dtype), hopper.scaled_rows(weighted, rescale)
+                hopper.keep_order(v_pipe, now)
+            acc, p_operand = warpgroup_mma_wait(0, deps=[pv_token, p_operand])
+            release(v_pipe, now)
+            p_packed, acc = hopper.packed(p, out.dtype), hopper.scaled_rows(acc, rescale)  # acc *= rescale
 
-        v_tile = blocks.take_keys(v_ring, step + last, start, band, rules)[0]
-        left = hopper.unpaired(pairs, v_tile)
-        summing = warpgroup_mma(left, v_tile, weighted, is_async=True)
-        release(q_ring, own)
-        weighted, left = warpgroup_mma_wait(0, deps=[summing, left])
-        release(v_ring, step + last)
+        v_tile = blocks.wait_for_keys(v_pipe, step + last, start, band, rules)[0]
+        p_operand = hopper.unpacked(p_packed, v_tile)
+        pv_token = warpgroup_mma(p_operand, v_tile, acc, is_async=True)  # acc += p @ v
+        release(q_pipe, block_step)
+        acc, p_operand = warpgroup_mma_wait(0, deps=[pv_token, p_operand])
+        release(v_pipe, step + last)
 
-        weighted = hopper.scaled_rows(weighted, weights.normaliser(total, rules))
-        hopper.send(weighted, rooms.index(TEAM), out, blocks.team_queries(block, TEAM, sizes))
-        weights.store_lse(lse, lse_rest, blocks.team_rows(block, TEAM, row, sizes), top, total, sizes, rules)
-        hopper.pass_over([k_ring, v_ring], step + last + 1, step + block.tiles)
+        acc = hopper.scaled_rows(acc, weights.normaliser(row_sum, rules))  # out = acc / row_sum
+        hopper.start_store(acc, out_buffers.index(CONSUMER), out, blocks.consumer_origin(block, CONSUMER, sizes))
+        lse_rows = blocks.consumer_rows(block, CONSUMER, row, sizes)
+        weights.store_lse(lse, lse_rest, lse_rows, row_max, row_sum, sizes, rules)
+        hopper.skip([k_pipe, v_pipe], step + last + 1, step + block.tiles)
         step += block.tiles
     tma.store_wait(0)
 
 
-_start = hopper.crew(_load, _attend)
+_start = hopper.warp_specialized(_producer, _consumer)
 
 
 @gluon.jit(do_not_specialize=["section"])
 def attention_hopper_bf16(
     q, k, v, out, lse, lse_rest, section, sizes, rules,
-    TEAMS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr, OVERLAP: gl.constexpr,
+    CONSUMERS: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, BLOCK_STAGES: gl.constexpr,
+    OVERLAP: gl.constexpr,
 ):
-    """The loader runs up to STAGES tiles of keys, and AHEAD blocks of queries, before the teams."""
-    q_ring, rooms = hopper.ring_for([q], TEAMS * AHEAD, 1), hopper.room_for(out, TEAMS)
-    rings = q_ring, hopper.ring_for([k], STAGES, TEAMS), hopper.ring_for([v], STAGES, TEAMS)
+    """The pipelines hold STAGES tiles of keys, and BLOCK_STAGES blocks of queries."""
+    q_pipe, out_buffers = hopper.pipeline_for([q], CONSUMERS * BLOCK_STAGES, 1), hopper.buffers_for(out, CONSUMERS)
+    pipes = q_pipe, hopper.pipeline_for([k], STAGES, CONSUMERS), hopper.pipeline_for([v], STAGES, CONSUMERS)
     _start(
-        (q, k, v, rings, section, sizes, rules, TEAMS, KEYS),
-        (out, rooms, lse, lse_rest, rings, section, sizes, rules, TEAMS, KEYS, OVERLAP),
-        TEAMS,
+        (q, k, v, pipes, section, sizes, rules, CONSUMERS, KEYS),
+        (out, out_buffers, lse, lse_rest, pipes, section, sizes, rules, CONSUMERS, KEYS, OVERLAP),
+        CONSUMERS,
     )

@@ -1,9 +1,14 @@
 # Rendered from kgen/templates/pair_attention_backward.py.jinja by `kgen generate`. Do not edit.
-"""Pair attention's gradients over bfloat16. The maths is that of attention_backward.
+"""Pair attention's gradients over bfloat16. The maths is that of attention_backward, with a gate and a bias.
 
-With out = o * sigmoid(gate), the gradient of o is do = dout * sigmoid(gate), and delta = do . o = dout . out.
-So o need not be kept. But out is rounded, and where one key has most of the weight, dp - delta is little more than that
-rounding. A row of ds should sum to 0, so its sum is what delta falls short by, and the dq kernel makes that good.
+With o the attention before the gate, so that out = o * sigmoid(gate):
+
+    do = dout * sigmoid(gate)                       delta = do . o = dout . out
+    dgate = dout * out * (1 - sigmoid(gate))        dbias = the sum of ds over the bias's sharers
+
+So o need not be kept. But out is rounded, and where one key has most of the weight, the error in delta is as large as
+dp - delta. An exact row of ds sums to 0, so the row's actual sum is that error. The dq kernel finds it, and corrects
+both its own result and the delta that the other kernels read.
 
 Each kernel owns the gradient that it sums: there are no atomics, and results repeat.
 """
@@ -17,15 +22,15 @@ from kgen.primitives.rounding import narrowed
 from kgen.primitives.tiles import untag
 
 NO_WEIGHT = tl.constexpr(-float("inf"))
-"""A score that the mask replaces has no gradient, and this gives it none."""
+"""The mark of a masked key where only ds is needed. A replaced score has no gradient, and p = 0 makes ds 0."""
 
 
 @triton.jit
-def _weigh(q, k, v, do, terms, bias, marks, rules):
-    """The weights, and the gradient of their scores."""
-    top, delta, rest = terms
+def _p_and_ds(q, k, v, do, terms, bias, marks, rules):
+    """p = exp(s - lse), and ds = p * (dp - delta), where dp = do @ v.T."""
+    lse, delta, lse_rest = terms
     products, dp = dot(q, k.T, None, rules), dot(do, v.T, None, rules)
-    p = pairs.rebuilt(pairs.scored(products, bias, marks, rules), top, rest)
+    p = pairs.recomputed(pairs.scored(products, bias, marks, rules), lse, lse_rest)
     return p, p * (dp - delta)
 
 
@@ -33,34 +38,36 @@ def _weigh(q, k, v, do, terms, bias, marks, rules):
 def pair_attention_dq_bf16(
     q, k, v, gate, dout, out, lse, lse_rest, do, terms, dq, dgate, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr
 ):
-    """A program holds ROWS queries. It runs first, and leaves the other kernels `do`, and `terms` with its padding."""
+    """A program holds ROWS queries. It runs first, and stores `do` and the padded `terms` for the other kernels."""
     block = pairs.block_of(tl.program_id(0), weights.term_pitch(sizes), sizes, ROWS, 1)
     group, query, key = pairs.group_of(block, 0, sizes), tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :]
     rows = pairs.queries_from(block.start, query, group, sizes)
     q_tile, do_tile = heads.load_rows(q, rows, sizes.HEAD), heads.load_rows(dout, rows, sizes.HEAD)
-    parts = do_tile.to(tl.float32) * heads.load_rows(out, rows, sizes.HEAD).to(tl.float32)
-    row_terms = weights.terms_of(lse, lse_rest, tl.sum(parts, 1, keep_dims=True), rows, sizes, rules)
+    dout_out = do_tile.to(tl.float32) * heads.load_rows(out, rows, sizes.HEAD).to(tl.float32)
+    row_terms = weights.terms_of(lse, lse_rest, tl.sum(dout_out, 1, keep_dims=True), rows, sizes, rules)
     if gate is not None:
-        passed, stopped = pairs.sigmoids(heads.load_rows(gate, rows, sizes.HEAD))
-        do_tile = narrowed(do_tile * passed, do_tile.dtype)
-        heads.store_rows(dgate, rows, parts * stopped, sizes.HEAD)
+        sigmoid, complement = pairs.sigmoids(heads.load_rows(gate, rows, sizes.HEAD))
+        do_tile = narrowed(do_tile * sigmoid, do_tile.dtype)
+        heads.store_rows(dgate, rows, dout_out * complement, sizes.HEAD)
         heads.store_rows(do, rows, do_tile.to(tl.float32), sizes.HEAD)
     dq_tile, mean_key = tl.zeros(q_tile.shape, tl.float32), tl.zeros(q_tile.shape, tl.float32)
-    shortfall = tl.zeros([ROWS, 1], tl.float32)
+    delta_error = tl.zeros([ROWS, 1], tl.float32)
     for start in range(0, tl.where(rows.first < rows.end, untag(sizes.keys), 0), KEYS):
         k_tile, v_tile = pairs.load_both(k, v, group, start, untag(sizes.keys), sizes, KEYS)
         bias = pairs.load_bias(group, block.start, start, query, key, sizes, rules)
         marks = pairs.load_marks(group, start, key, sizes, rules, NO_WEIGHT)
-        p, ds = _weigh(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)
+        p, ds = _p_and_ds(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)
+        # dq += ds @ k, and mean_key += p @ k
         dq_tile, mean_key = dot(ds, k_tile, dq_tile, rules), dot(p, k_tile, mean_key, rules)
-        shortfall += tl.sum(ds, 1, keep_dims=True)
-    heads.store_rows(dq, rows, (dq_tile - shortfall * mean_key) * rules.scale, sizes.HEAD)
-    weights.store_terms(terms, rows, (row_terms[0], row_terms[1] + shortfall, row_terms[2]), sizes)
+        delta_error += tl.sum(ds, 1, keep_dims=True)
+    # With delta corrected, ds is less by p * delta_error, and so dq by delta_error * mean_key.
+    heads.store_rows(dq, rows, (dq_tile - delta_error * mean_key) * rules.scale, sizes.HEAD)
+    weights.store_terms(terms, rows, (row_terms[0], row_terms[1] + delta_error, row_terms[2]), sizes)
 
 
 @triton.jit
 def pair_attention_dkv_bf16(q, k, v, do, terms, dk, dv, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    """A program holds KEYS keys. Its tiles are transposed, so that p and ds are left factors and stay in registers."""
+    """A program holds KEYS keys. Its tiles are transposed, so that p and ds are left operands and stay in registers."""
     block = pairs.block_of(tl.program_id(0), untag(sizes.keys), sizes, KEYS, 1)
     group, query, key = pairs.group_of(block, 0, sizes), tl.arange(0, ROWS)[None, :], tl.arange(0, KEYS)[:, None]
     k_tile, v_tile = pairs.load_both(k, v, group, block.start, untag(sizes.keys), sizes, KEYS)
@@ -69,12 +76,14 @@ def pair_attention_dkv_bf16(q, k, v, do, terms, dk, dv, sizes, rules, ROWS: tl.c
     for start in range(0, untag(sizes.queries), ROWS):
         q_tile, do_tile = pairs.load_both(q, do, group, start, untag(sizes.queries), sizes, ROWS)
         bias = pairs.load_bias(group, start, block.start, query, key, sizes, rules)
-        top, delta, rest = weights.load_padded_terms(terms, pairs.queries_from(start, query, group, sizes), sizes)
+        rows = pairs.queries_from(start, query, group, sizes)
+        lse, delta, lse_rest = weights.load_padded_terms(terms, rows, sizes)
+        # k @ q.T, dp.T = v @ do.T, and p = exp(s - lse)
         products, dp = dot(k_tile, q_tile.T, None, rules), dot(v_tile, do_tile.T, None, rules)
-        p = pairs.rebuilt(pairs.scored(products, bias, marks, rules), top, rest)
-        dv_tile = dot(p, do_tile, dv_tile, rules)
-        dk_tile = dot(p * (dp - delta), q_tile, dk_tile, rules)
-    if rules.REPLACES:
+        p = pairs.recomputed(pairs.scored(products, bias, marks, rules), lse, lse_rest)
+        dv_tile = dot(p, do_tile, dv_tile, rules)  # dv += p.T @ do
+        dk_tile = dot(p * (dp - delta), q_tile, dk_tile, rules)  # dk += ds.T @ q
+    if rules.REPLACES:  # a replaced score does not depend on k
         dk_tile = tl.where(marks == 0, dk_tile, 0.0)
     live = block.start + key < untag(sizes.keys)
     heads.store(dk, group, group.kv_head, block.start + key, live, dk_tile * rules.scale, sizes.HEAD)
@@ -90,8 +99,8 @@ def pair_attention_dbias_bf16(
     across, down = tl.cdiv(keys, KEYS), tl.cdiv(queries, ROWS)
     first_key, first = tl.program_id(0) % across * KEYS, tl.program_id(0) // across % down * ROWS
     matrix, part = tl.program_id(0) // across // down // parts, tl.program_id(0) // across // down % parts
-    block = pairs.Block(matrix // untag(sizes.kv_heads), part, matrix % untag(sizes.kv_heads), first)
-    query, key, total = tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :], tl.zeros([ROWS, KEYS], tl.float32)
+    block = pairs.PairBlock(matrix // untag(sizes.kv_heads), part, matrix % untag(sizes.kv_heads), first)
+    query, key, acc = tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :], tl.zeros([ROWS, KEYS], tl.float32)
     bias = pairs.load_bias(pairs.group_of(block, 0, sizes), first, first_key, query, key, sizes, rules)
     for index in range(0, count - part, parts):
         group = pairs.group_of(block, index, sizes)
@@ -99,9 +108,9 @@ def pair_attention_dbias_bf16(
         k_tile, v_tile = pairs.load_both(k, v, group, first_key, keys, sizes, KEYS)
         marks = pairs.load_marks(group, first_key, key, sizes, rules, NO_WEIGHT)
         row_terms = weights.load_padded_terms(terms, pairs.queries_from(first, query, group, sizes), sizes)
-        total += _weigh(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)[1]
+        acc += _p_and_ds(q_tile, k_tile, v_tile, do_tile, row_terms, bias, marks, rules)[1]  # dbias += ds
     place = ((matrix.to(tl.int64) * parts + part) * queries + first + query) * keys + first_key + key
-    tl.store(partials + place, total, (first + query < queries) & (first_key + key < keys))
+    tl.store(partials + place, acc, (first + query < queries) & (first_key + key < keys))
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -109,7 +118,7 @@ def pair_attention_merge_bf16(partials, parts, dbias, sizes, TILE: tl.constexpr)
     """Sums `partials`, which is [B * H, parts, Q * K]."""
     size = tl.cast(untag(sizes.queries), tl.int64) * untag(sizes.keys)
     matrix, tile = tl.program_id(0) // tl.cdiv(size, TILE), tl.program_id(0) % tl.cdiv(size, TILE)
-    place, total = tile * TILE + tl.arange(0, TILE), tl.zeros([TILE], tl.float32)
+    place, acc = tile * TILE + tl.arange(0, TILE), tl.zeros([TILE], tl.float32)
     for part in range(parts):
-        total += tl.load(partials + (matrix * parts + part) * size + place, place < size)
-    tl.store(dbias + matrix * size + place, narrowed(total, dbias.dtype.element_ty), place < size)
+        acc += tl.load(partials + (matrix * parts + part) * size + place, place < size)
+    tl.store(dbias + matrix * size + place, narrowed(acc, dbias.dtype.element_ty), place < size)

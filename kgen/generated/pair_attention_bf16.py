@@ -2,6 +2,7 @@
 """Gated attention with a pair bias over bfloat16, for any GPU from sm_80 on.
 
 A program holds ROWS queries of one head, and takes the keys KEYS at a time. No score is written to memory.
+kgen.primitives.attention.pairs defines sharers, tables and marks.
 """
 
 import triton
@@ -18,19 +19,22 @@ def pair_attention_online_bf16(q, k, v, gate, out, lse, lse_rest, sizes, rules, 
     group, query, key = pairs.group_of(block, 0, sizes), tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :]
     rows = pairs.queries_from(block.start, query, group, sizes)
     q_tile = heads.load_rows(q, rows, sizes.HEAD)
-    weighted, top, total = weights.nothing_seen(sizes, ROWS)
+    acc, row_max, row_sum = weights.initial_state(sizes, ROWS)
     for start in range(0, untag(sizes.keys), KEYS):
         k_tile, v_tile = pairs.load_both(k, v, group, start, untag(sizes.keys), sizes, KEYS)
         bias = pairs.load_bias(group, block.start, start, query, key, sizes, rules)
         marks = pairs.load_marks(group, start, key, sizes, rules, pairs.PADDED)
+        # s = mask(scale * q @ k.T + bias)
         scores = pairs.scored(dot(q_tile, k_tile.T, None, rules), bias, marks, rules)
-        p, rescale, top, total = weights.fold(scores, top, total, rules)
-        weighted = dot(p, v_tile, weighted * rescale[:, None], rules)
-    weighted *= weights.normaliser(total, rules)[:, None]
+        # p = exp(s - row_max), under the new row_max
+        p, rescale, row_max, row_sum = weights.fold(scores, row_max, row_sum, rules)
+        acc = dot(p, v_tile, acc * rescale[:, None], rules)  # acc = acc * rescale + p @ v
+    # out = acc / row_sum * sigmoid(gate)
+    acc *= weights.normaliser(row_sum, rules)[:, None]
     if gate is not None:
-        weighted *= pairs.sigmoids(heads.load_rows(gate, rows, sizes.HEAD))[0]
-    heads.store_rows(out, rows, weighted, sizes.HEAD)
-    weights.store_lse(lse, lse_rest, rows, top[:, None], total[:, None], sizes, rules)
+        acc *= pairs.sigmoids(heads.load_rows(gate, rows, sizes.HEAD))[0]
+    heads.store_rows(out, rows, acc, sizes.HEAD)
+    weights.store_lse(lse, lse_rest, rows, row_max[:, None], row_sum[:, None], sizes, rules)
 
 
 @triton.jit

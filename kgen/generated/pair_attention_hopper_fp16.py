@@ -1,8 +1,11 @@
 # Rendered from kgen/templates/pair_attention_hopper.py.jinja by `kgen generate`. Do not edit.
-"""Pair attention over float16 in Gluon, for Hopper. kgen.primitives.attention.hopper explains the roles.
+"""Pair attention over float16 in Gluon, for Hopper. The maths is that of pair_attention.py.jinja.
 
-Heads are small here, so a score costs more to fetch from L2 than to multiply. The teams therefore form a grid of
-SHARERS by TALL: those with the same queries share each tile of the bias, and those with the same sharer share K and V.
+kgen.primitives.attention.hopper explains the producer, the consumers and their pipelines.
+
+Heads are small here, so a score costs more to fetch from L2 than to multiply. The consumers therefore form a grid of
+SHARERS by QUERY_TILES, where a tile is 64 queries. Those with the same queries share each tile of the bias, and those
+with the same sharer share K and V.
 """
 
 from triton.experimental import gluon
@@ -10,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from kgen.primitives.attention import hopper, pairs, weights
-from kgen.primitives.attention.hopper import TEAM_ROWS, fill, release, take
+from kgen.primitives.attention.hopper import CONSUMER_ROWS, produce, release, wait_for
 from kgen.primitives.tiles import untag
 
 ONE_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [1], [0]))
@@ -18,15 +21,15 @@ FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def _turns(sizes, SHARERS: gl.constexpr, TALL: gl.constexpr):
-    count = pairs.block_count(untag(sizes.queries), sizes, TALL * TEAM_ROWS, SHARERS)
+def _iterations(sizes, SHARERS: gl.constexpr, QUERY_TILES: gl.constexpr):
+    count = pairs.block_count(untag(sizes.queries), sizes, QUERY_TILES * CONSUMER_ROWS, SHARERS)
     return gl.cdiv(count - gl.program_id(0), gl.num_programs(0))
 
 
 @gluon.jit
-def _block(turn, sizes, SHARERS: gl.constexpr, TALL: gl.constexpr):
-    number = turn * gl.num_programs(0) + gl.program_id(0)
-    return pairs.block_of(number, untag(sizes.queries), sizes, TALL * TEAM_ROWS, SHARERS)
+def _block(iteration, sizes, SHARERS: gl.constexpr, QUERY_TILES: gl.constexpr):
+    number = iteration * gl.num_programs(0) + gl.program_id(0)
+    return pairs.block_of(number, untag(sizes.queries), sizes, QUERY_TILES * CONSUMER_ROWS, SHARERS)
 
 
 @gluon.jit
@@ -35,15 +38,19 @@ def _place(group, row):
 
 
 @gluon.jit
-def _load(own, k, v, bias, rings, marks, sizes, rules, SHARERS: gl.constexpr, TALL: gl.constexpr, KEYS: gl.constexpr):
-    """The mask may have any strides, so this warp reads it itself, and leaves the teams its marks."""
-    own_ring, key_ring = rings
+def _producer(
+    resident, k, v, bias, pipes, marks, sizes, rules,
+    SHARERS: gl.constexpr, QUERY_TILES: gl.constexpr, KEYS: gl.constexpr,
+):
+    """The mask may have any strides, which TMA cannot read. So this warp loads it, and stores its marks."""
+    block_pipe, kv_pipe = pipes
     key, step = gl.arange(0, KEYS, ONE_WARP), 0
-    for turn in range(_turns(sizes, SHARERS, TALL)):
-        block = _block(turn, sizes, SHARERS, TALL)
-        for team in gl.static_range(SHARERS * TALL):
-            place = _place(pairs.group_of(block, team // TALL, sizes), block.start + team % TALL * TEAM_ROWS)
-            fill(own_ring, turn * SHARERS * TALL + team, own, [place] * len(own))
+    for iteration in range(_iterations(sizes, SHARERS, QUERY_TILES)):
+        block = _block(iteration, sizes, SHARERS, QUERY_TILES)
+        for consumer in gl.static_range(SHARERS * QUERY_TILES):
+            own_group = pairs.group_of(block, consumer // QUERY_TILES, sizes)
+            place = _place(own_group, block.start + consumer % QUERY_TILES * CONSUMER_ROWS)
+            produce(block_pipe, iteration * SHARERS * QUERY_TILES + consumer, resident, [place] * len(resident))
         for start in range(0, untag(sizes.keys), KEYS):
             found, descriptors, places = (), (), ()
             for i in gl.static_range(SHARERS):
@@ -51,71 +58,80 @@ def _load(own, k, v, bias, rings, marks, sizes, rules, SHARERS: gl.constexpr, TA
                 found += (pairs.load_marks(group, start, key, sizes, rules, pairs.PADDED),)
                 descriptors += (k, v)
                 places += (_place(group, start), _place(group, start))
-            for i in gl.static_range(0 if bias is None else TALL):
+            for i in gl.static_range(0 if bias is None else QUERY_TILES):
                 descriptors += (bias,)
-                places += ((block.entry, 0, block.head, block.start + i * TEAM_ROWS, start),)
-            slot = hopper.claim(key_ring, step)
+                places += ((block.entry, 0, block.head, block.start + i * CONSUMER_ROWS, start),)
+            stage = hopper.acquire(kv_pipe, step)
             for i in gl.static_range(SHARERS):
-                marks.index(slot * SHARERS + i).store(found[i])
-            hopper.team_barrier()
-            hopper.request(key_ring, slot, descriptors, places)
+                marks.index(stage * SHARERS + i).store(found[i])
+            hopper.partition_barrier()
+            hopper.start_loads(kv_pipe, stage, descriptors, places)
             step += 1
 
 
 @gluon.jit
-def _attend(
-    out, rooms, lse, lse_rest, rings, marks, sizes, rules,
-    SHARERS: gl.constexpr, TALL: gl.constexpr, KEYS: gl.constexpr, TEAM: gl.constexpr,
+def _consumer(
+    out, out_buffers, lse, lse_rest, pipes, marks, sizes, rules,
+    SHARERS: gl.constexpr, QUERY_TILES: gl.constexpr, KEYS: gl.constexpr, CONSUMER: gl.constexpr,
 ):
-    own_ring, key_ring = rings
-    SHARER: gl.constexpr = TEAM // TALL
-    row, step = hopper.down(KEYS), 0
-    for turn in range(_turns(sizes, SHARERS, TALL)):
-        own = turn * SHARERS * TALL + TEAM
-        top, total = gl.full_like(row, weights.LOWEST, dtype=gl.float32), gl.zeros_like(row, dtype=gl.float32)
-        own_tiles, weighted = take(own_ring, own), hopper.zeros(rooms.shape[5])
+    block_pipe, kv_pipe = pipes
+    SHARER: gl.constexpr = CONSUMER // QUERY_TILES
+    QUERY_TILE: gl.constexpr = CONSUMER % QUERY_TILES
+    LAYOUT: gl.constexpr = hopper.accumulator_layout(KEYS)
+    row, step = hopper.row_indices(KEYS), 0
+    for iteration in range(_iterations(sizes, SHARERS, QUERY_TILES)):
+        block_step = iteration * SHARERS * QUERY_TILES + CONSUMER
+        row_max = gl.full_like(row, weights.LOWEST, dtype=gl.float32)
+        row_sum = gl.zeros_like(row, dtype=gl.float32)
+        resident_tiles, acc = wait_for(block_pipe, block_step), hopper.zeros(out_buffers.shape[5])
         for _ in range(0, untag(sizes.keys), KEYS):
-            tiles = take(key_ring, step)
-            scoring, v_tile = hopper.start_outer(own_tiles[0], tiles[2 * SHARER]), tiles[2 * SHARER + 1]
-            bias = 0.0 if rules.bias is None else tiles[2 * SHARERS + TEAM % TALL].load(hopper.product_layout(KEYS))
-            own_marks = marks.index(hopper.slot_of(key_ring, step) * SHARERS + SHARER)
-            key_marks = own_marks.load(gl.SliceLayout(0, hopper.product_layout(KEYS)))[None, :]
-            scores = pairs.scored(warpgroup_mma_wait(0, deps=[scoring]), bias, key_marks, rules)
-            p, rescale, top, total = weights.fold(scores, top, total, rules)
-            left = hopper.as_factor(p, v_tile)
-            summing = warpgroup_mma(left, v_tile, hopper.scaled_rows(weighted, rescale), is_async=True)
-            weighted, left = warpgroup_mma_wait(0, deps=[summing, left])
-            hopper.team_barrier()
-            release(key_ring, step)
+            tiles = wait_for(kv_pipe, step)
+            qk_token, v_tile = hopper.start_product(resident_tiles[0], tiles[2 * SHARER]), tiles[2 * SHARER + 1]
+            bias = 0.0 if rules.bias is None else tiles[2 * SHARERS + QUERY_TILE].load(LAYOUT)
+            own_marks = marks.index(hopper.stage_of(kv_pipe, step) * SHARERS + SHARER)
+            key_marks = own_marks.load(gl.SliceLayout(0, LAYOUT))[None, :]
+            # s = mask(scale * q @ k.T + bias), and p = exp(s - row_max) under the new row_max
+            scores = pairs.scored(warpgroup_mma_wait(0, deps=[qk_token]), bias, key_marks, rules)
+            p, rescale, row_max, row_sum = weights.fold(scores, row_max, row_sum, rules)
+            p_operand = hopper.as_left_operand(p, v_tile)
+            # acc = acc * rescale + p @ v
+            pv_token = warpgroup_mma(p_operand, v_tile, hopper.scaled_rows(acc, rescale), is_async=True)
+            acc, p_operand = warpgroup_mma_wait(0, deps=[pv_token, p_operand])
+            hopper.partition_barrier()
+            release(kv_pipe, step)
             step += 1
 
-        weighted = hopper.scaled_rows(weighted, weights.normaliser(total, rules))
-        if len(own_tiles) > 1:
-            weighted *= pairs.sigmoids(own_tiles[1].load(weighted.type.layout))[0]
-        block = _block(turn, sizes, SHARERS, TALL)
-        group, first = pairs.group_of(block, SHARER, sizes), block.start + TEAM % TALL * TEAM_ROWS
-        hopper.send(weighted, rooms.index(TEAM), out, _place(group, first))
-        release(own_ring, own)
-        weights.store_lse(lse, lse_rest, pairs.queries_from(first, row, group, sizes), top, total, sizes, rules)
+        # out = acc / row_sum * sigmoid(gate)
+        acc = hopper.scaled_rows(acc, weights.normaliser(row_sum, rules))
+        if len(resident_tiles) > 1:
+            acc *= pairs.sigmoids(resident_tiles[1].load(acc.type.layout))[0]
+        block = _block(iteration, sizes, SHARERS, QUERY_TILES)
+        group, first = pairs.group_of(block, SHARER, sizes), block.start + QUERY_TILE * CONSUMER_ROWS
+        hopper.start_store(acc, out_buffers.index(CONSUMER), out, _place(group, first))
+        release(block_pipe, block_step)
+        weights.store_lse(lse, lse_rest, pairs.queries_from(first, row, group, sizes), row_max, row_sum, sizes, rules)
     tma.store_wait(0)
 
 
-_start = hopper.crew(_load, _attend)
+_start = hopper.warp_specialized(_producer, _consumer)
 
 
 @gluon.jit
 def pair_attention_hopper_fp16(
     q, k, v, bias, gate, out, lse, lse_rest, sizes, rules,
-    SHARERS: gl.constexpr, TALL: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr, AHEAD: gl.constexpr,
+    SHARERS: gl.constexpr, QUERY_TILES: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr,
+    BLOCK_STAGES: gl.constexpr,
 ):
-    """The loader runs up to STAGES tiles of keys, and AHEAD blocks of queries, before the teams."""
-    TEAMS: gl.constexpr = SHARERS * TALL
-    own = [q] if gate is None else [q, gate]
-    streamed = [k, v] * SHARERS if bias is None else [k, v] * SHARERS + [bias] * TALL
-    rings = hopper.ring_for(own, TEAMS * AHEAD, 1), hopper.ring_for(streamed, STAGES, TEAMS)
+    """The pipelines hold STAGES tiles of keys, and BLOCK_STAGES blocks of queries."""
+    CONSUMERS: gl.constexpr = SHARERS * QUERY_TILES
+    resident = [q] if gate is None else [q, gate]
+    streamed = [k, v] * SHARERS if bias is None else [k, v] * SHARERS + [bias] * QUERY_TILES
+    block_pipe = hopper.pipeline_for(resident, CONSUMERS * BLOCK_STAGES, 1)
+    pipes = block_pipe, hopper.pipeline_for(streamed, STAGES, CONSUMERS)
     marks = gl.allocate_shared_memory(gl.float32, [STAGES * SHARERS, KEYS], FLAT)
+    out_buffers = hopper.buffers_for(out, CONSUMERS)
     _start(
-        (own, k, v, bias, rings, marks, sizes, rules, SHARERS, TALL, KEYS),
-        (out, hopper.room_for(out, TEAMS), lse, lse_rest, rings, marks, sizes, rules, SHARERS, TALL, KEYS),
-        TEAMS,
+        (resident, k, v, bias, pipes, marks, sizes, rules, SHARERS, QUERY_TILES, KEYS),
+        (out, out_buffers, lse, lse_rest, pipes, marks, sizes, rules, SHARERS, QUERY_TILES, KEYS),
+        CONSUMERS,
     )

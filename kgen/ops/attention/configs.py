@@ -30,15 +30,16 @@ class Space(NamedTuple):
     rows: int
     """The queries of a whole group."""
     keys: int
-    crowded: bool
-    """A mask, dropout or a softcap takes registers too."""
+    register_pressure: bool
+    """There is a mask, dropout or a softcap, each of which takes registers."""
 
     @classmethod
     def of(cls, problem: AttentionProblem) -> "Space":
         width = padded(max(problem.shape.HEAD.value, problem.shape.VALUE_HEAD.value))
         groups, queries, keys = map(problem.bucket, ("groups", "queries", "keys"))
-        crowded = any(rule is not None for rule in (problem.rules.mask, problem.rules.dropout, problem.rules.softcap))
-        return cls(problem.dtype, width, groups, padded(queries * problem.group), keys, crowded)
+        rules = problem.rules
+        register_pressure = any(rule is not None for rule in (rules.mask, rules.dropout, rules.softcap))
+        return cls(problem.dtype, width, groups, padded(queries * problem.group), keys, register_pressure)
 
     @property
     def row_bytes(self) -> int:
@@ -70,7 +71,7 @@ def online(space: Space) -> list[Config]:
 
 
 def split(space: Space) -> list[Config]:
-    """`waves` is how many programs each processor should get. Only unpipelined loads can STREAM."""
+    """`waves` is how many programs each SM should get. Only unpipelined loads can STREAM."""
     if space.rows > MOST_SPLIT_ROWS or space.groups > MOST_SPLIT_GROUPS or space.keys < FEWEST_SPLIT_KEYS:
         return []
     rows, keys = min(space.rows, 16 if space.dtype == torch.float32 else 64), min(64, (1 << 14) // space.row_bytes)
@@ -97,22 +98,22 @@ def dkv(space: Space) -> list[Config]:
 
 
 def hopper(space: Space) -> list[Config]:
-    """At small heads exp takes as long as the products do, and more teams hide more of it. But they share registers."""
-    many_teams = [] if space.crowded else [(3, 128, 4, 2, True), (4, 64, 4, 2, False)]
-    shapes = _by_width(space, [*many_teams, (2, 128, 4, 2, False)], [(2, 128, 2, 2, True)], [(2, 32, 3, 1, True)])
-    return _gluon(("TEAMS", "KEYS", "STAGES", "AHEAD", "OVERLAP"), shapes)
+    """At small heads exp takes as long as the products. More consumers hide more of it, but have fewer registers."""
+    many_consumers = [] if space.register_pressure else [(3, 128, 4, 2, True), (4, 64, 4, 2, False)]
+    shapes = _by_width(space, [*many_consumers, (2, 128, 4, 2, False)], [(2, 128, 2, 2, True)], [(2, 32, 3, 1, True)])
+    return _gluon(("CONSUMERS", "KEYS", "STAGES", "BLOCK_STAGES", "OVERLAP"), shapes)
 
 
 def dq_hopper(space: Space) -> list[Config]:
-    narrow = [(2, 64, 4, 1)] * space.crowded
+    narrow = [(2, 64, 4, 1)] * space.register_pressure
     shapes = _by_width(space, [*narrow, (2, 128, 3, 2)], [*narrow, (2, 128, 2, 1)], [])
-    return _gluon(("TEAMS", "KEYS", "STAGES", "AHEAD"), shapes)
+    return _gluon(("CONSUMERS", "KEYS", "STAGES", "BLOCK_STAGES"), shapes)
 
 
 def dkv_hopper(space: Space) -> list[Config]:
-    """Past a head size of 128, dK and dV together do not fit in a team's registers."""
-    at_128 = [(2, 32, 4, 1)] * space.crowded + [(2, 64, 2, 1)]
-    return _gluon(("TEAMS", "ROWS", "STAGES", "AHEAD"), _by_width(space, [(2, 64, 3, 2)], at_128, []))
+    """Past a head size of 128, dK and dV together do not fit in a consumer's registers."""
+    at_128 = [(2, 32, 4, 1)] * space.register_pressure + [(2, 64, 2, 1)]
+    return _gluon(("CONSUMERS", "ROWS", "STAGES", "BLOCK_STAGES"), _by_width(space, [(2, 64, 3, 2)], at_128, []))
 
 
 def _by_width(space: Space, up_to_64: Shapes, at_128: Shapes, at_256: Shapes) -> Shapes:

@@ -10,7 +10,7 @@ import triton.language as tl
 from kgen.autotune import Buffer
 from kgen.primitives.tiles import VECTOR
 
-TEAM_ROWS = 64
+CONSUMER_ROWS = 64
 
 
 class View(NamedTuple):

@@ -12,7 +12,7 @@ from kgen.autotune.buffer import strides_of
 from kgen.autotune.compat import capability, processor_count
 from kgen.ops.attention import configs, plain
 from kgen.ops.attention.configs import Space
-from kgen.ops.attention.descriptors import TEAM_ROWS, View
+from kgen.ops.attention.descriptors import CONSUMER_ROWS, View
 from kgen.ops.attention.problems import AttentionProblem
 from kgen.ops.kernels import Arguments, ceil_div
 from kgen.primitives.attention.heads import padded
@@ -23,7 +23,7 @@ FEWEST_QUERIES = 64
 
 def _tiles(name: str, rows: str | None, arguments: Arguments) -> Any:
     view = arguments[name]
-    return view.descriptor(arguments[rows] if rows else TEAM_ROWS, padded(view.shape[-1]))
+    return view.descriptor(arguments[rows] if rows else CONSUMER_ROWS, padded(view.shape[-1]))
 
 
 def _views(problem: AttentionProblem, *names: str) -> Arguments:
@@ -41,8 +41,8 @@ def _views(problem: AttentionProblem, *names: str) -> Arguments:
 
 
 def _blocks(over_keys: bool, arguments: Arguments) -> tuple[int, int]:
-    """How many heads there are to deal, and how many blocks each has."""
-    sizes, rows = arguments["sizes"], arguments["TEAMS"] * TEAM_ROWS
+    """How many heads there are to schedule, and how many blocks each has."""
+    sizes, rows = arguments["sizes"], arguments["CONSUMERS"] * CONSUMER_ROWS
     if over_keys:
         return untag(sizes.groups), ceil_div(untag(sizes.keys), rows)
     return untag(sizes.groups) * sizes.GROUP.value, ceil_div(untag(sizes.queries), rows)
@@ -54,7 +54,7 @@ def _grid(over_keys: bool, arguments: Arguments) -> tuple[int]:
 
 
 def _section(over_keys: bool, arguments: Arguments) -> int:
-    """Heads enough for one deal out and back; see kgen.primitives.attention.rota. Equal blocks need no sorting."""
+    """Heads enough for two blocks on each SM; see kgen.primitives.attention.scheduler. Equal blocks need no sorting."""
     rules, (heads, blocks) = arguments["rules"], _blocks(over_keys, arguments)
     return 1 if rules.right is None else max(1, min(heads, round(2 * processor_count() / blocks)))
 

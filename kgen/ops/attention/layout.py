@@ -8,7 +8,7 @@ from triton.language import constexpr
 
 from kgen.autotune import Buffer
 from kgen.autotune.buffer import broadcast_strides, contiguous_strides
-from kgen.primitives.attention.heads import Operand
+from kgen.primitives.attention.heads import HeadOperand
 from kgen.primitives.tiles import UNIT_STRIDE, VECTOR, tag
 
 
@@ -32,11 +32,11 @@ class Strided(NamedTuple):
     def kind(self) -> str:
         return "a" if self.is_aligned else "u" if self.has_dense_rows else "s"
 
-    def operand(self) -> Operand:
+    def operand(self) -> HeadOperand:
         # A stride of 0 is tagged as aligned. Otherwise it would be a 1, which Triton 3.6 loses in a nested tuple.
         is_aligned = self.is_aligned
         *outer, row, column = (tag(stride, is_aligned or not stride) for stride in self.strides)
-        return Operand(self.buffer, tuple(outer), row, UNIT_STRIDE if self.has_dense_rows else column)
+        return HeadOperand(self.buffer, tuple(outer), row, UNIT_STRIDE if self.has_dense_rows else column)
 
 
 def merge_batch(shape: Sequence[int], buffers: Mapping[str, Buffer]) -> tuple[list[int], dict[str, Strided]]:

@@ -67,14 +67,14 @@ def _split_kernels(space: Space) -> list[Any]:
 
 
 def _launch_split(problem: AttentionProblem, split: Any, merge: Any) -> None:
-    early = capability() >= 90
-    chosen = split[lambda meta: (_row_blocks(meta) * meta["parts"],)](**problem.arguments("q", "k", "v"), EARLY=early)
+    pdl = capability() >= 90
+    chosen = split[lambda meta: (_row_blocks(meta) * meta["parts"],)](**problem.arguments("q", "k", "v"), PDL=pdl)
     merge[(problem.groups * problem.group * problem.queries,)](
         chosen["partials"],
         chosen["parts"],
         **problem.arguments("out", "lse", "lse_rest"),
-        EARLY=early,
-        launch_pdl=early,
+        PDL=pdl,
+        launch_pdl=pdl,
         num_stages=1,
     )
 

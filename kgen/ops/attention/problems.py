@@ -56,7 +56,7 @@ class AttentionProblem(Problem):
 
 
 def forward_outputs(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, *rest: Any) -> list[Any]:
-    """The result, the log-sum-exp and, under an additive mask, what rounding took from that."""
+    """The result, the log-sum-exp and, under an additive mask, `lse_rest`: the log-sum-exp's rounding error."""
     out, lse = laid_out_as(query, (*query.shape[:-1], value.shape[-1])), Buffer(query.shape[:-1], torch.float32)
     return [out, lse, replace(lse) if mask is not None and mask.dtype.is_floating_point else None]
 

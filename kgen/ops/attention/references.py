@@ -96,13 +96,13 @@ def factor(tensor: Tensor, dtype: torch.dtype, tf32: bool) -> Tensor:
 def weigh(scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The weights, their divisor, the log-sum-exp, and what rounding took from that. A row of -inf weighs 0."""
     lowest = torch.finfo(scores.dtype).min
-    top = torch.nn.functional.pad(scores.detach(), (0, 1), value=lowest).amax(-1, keepdim=True)
-    weights = (scores - top).exp()
-    total = weights.sum(-1, keepdim=True)
-    divisor = total.masked_fill(total == 0, 1)
-    lse = top + divisor.log()
-    rest = (top - lse + divisor.log()).detach()
-    return weights, divisor, lse.masked_fill(total == 0, -math.inf).squeeze(-1), rest.squeeze(-1)
+    row_max = torch.nn.functional.pad(scores.detach(), (0, 1), value=lowest).amax(-1, keepdim=True)
+    weights = (scores - row_max).exp()
+    row_sum = weights.sum(-1, keepdim=True)
+    divisor = row_sum.masked_fill(row_sum == 0, 1)
+    lse = row_max + divisor.log()
+    rest = (row_max - lse + divisor.log()).detach()
+    return weights, divisor, lse.masked_fill(row_sum == 0, -math.inf).squeeze(-1), rest.squeeze(-1)
 
 
 def forward(
@@ -138,12 +138,12 @@ def backward(
     region: Region = WHOLE,
 ) -> tuple[Tensor, ...]:
     delta = (dout.to(lse.dtype) * out).sum(-1) - (0 if dlse is None else dlse)
-    top = lse.masked_fill(lse == -math.inf, math.inf)
+    shift = lse.masked_fill(lse == -math.inf, math.inf)
 
     def gradients(part: Region) -> tuple[_Tile, Tensor, Tensor, Tensor]:
         """The weights, and the gradients of the masked scores and of the products."""
         tile, rows = _Tile(query, key, value, mask, lengths, seed, options, part), (..., part.queries, None)
-        p = (tile.scores - top[rows] - (0 if lse_rest is None else lse_rest[rows])).exp()
+        p = (tile.scores - shift[rows] - (0 if lse_rest is None else lse_rest[rows])).exp()
         # A batched gradient cannot be sliced whole.
         own_dout, own_delta = (dout, delta.unsqueeze(-1)) if part.queries == ALL else (dout[*rows[:2], :], delta[rows])
         ds = p * (tile.dropped(tile.product(own_dout, tile.v.mT)) - own_delta)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from triton import Config
 
-from kgen.ops.attention.descriptors import TEAM_ROWS
+from kgen.ops.attention.descriptors import CONSUMER_ROWS
 from kgen.ops.pair_attention.problems import PairProblem
 from kgen.primitives.attention.heads import padded
 
-# Less 1 KiB for the rings' barriers.
+# Less 1 KiB for the pipelines' barriers.
 HOPPER_SHARED_BYTES = 226 << 10
 
 Shapes = Sequence[tuple[int, ...]]
@@ -50,7 +50,7 @@ def dq(space: Space) -> list[Config]:
 
 
 def dkv(space: Space) -> list[Config]:
-    """A cap on the registers lets a fourth program share the processor."""
+    """A cap on the registers lets a fourth program share the SM."""
     wide = [(64, 64, 4, 2), (32, 64, 4, 2)]
     return _plain(space, narrow=[(32, 64, 4, 3, 128)], wide=wide[space.width > 64 :])
 
@@ -60,17 +60,18 @@ def dbias(space: Space) -> list[Config]:
 
 
 def hopper(space: Space) -> list[Config]:
-    """SHARERS, TALL and KEYS. Which grid of teams wins depends most on how evenly it divides the queries."""
+    """SHARERS, QUERY_TILES and KEYS. Which grid of consumers wins depends most on how evenly it divides the queries."""
     shapes = [(2, 2, 64), (1, 4, 64), (4, 1, 64)] if space.width <= 32 else [(1, 2, 128), (2, 2, 64), (1, 2, 64)]
     return [config for shape in shapes if (config := _filling_shared_memory(space, *shape))]
 
 
-def _filling_shared_memory(space: Space, sharers: int, tall: int, keys: int) -> Config | None:
-    team_tiles = sharers * tall * TEAM_ROWS * space.width * 2
-    stage = keys * (sharers * (2 * space.width * 2 + 4) + tall * TEAM_ROWS * space.bias_bytes)
-    for stages, ahead in (4, 2), (3, 2), (2, 2), (2, 1):
-        if stages * stage + team_tiles * (1 + ahead * (1 + space.gated)) <= HOPPER_SHARED_BYTES:
-            return Config({"SHARERS": sharers, "TALL": tall, "KEYS": keys, "STAGES": stages, "AHEAD": ahead})
+def _filling_shared_memory(space: Space, sharers: int, query_tiles: int, keys: int) -> Config | None:
+    block_bytes = sharers * query_tiles * CONSUMER_ROWS * space.width * 2
+    stage = keys * (sharers * (2 * space.width * 2 + 4) + query_tiles * CONSUMER_ROWS * space.bias_bytes)
+    for stages, block_stages in (4, 2), (3, 2), (2, 2), (2, 1):
+        if stages * stage + block_bytes * (1 + block_stages * (1 + space.gated)) <= HOPPER_SHARED_BYTES:
+            tiles = {"SHARERS": sharers, "QUERY_TILES": query_tiles, "KEYS": keys}
+            return Config(tiles | {"STAGES": stages, "BLOCK_STAGES": block_stages})
     return None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from kgen.autotune import Variant, autotune, heuristics
 from kgen.autotune.compat import processor_count
-from kgen.ops.attention.descriptors import TEAM_ROWS, View
+from kgen.ops.attention.descriptors import CONSUMER_ROWS, View
 from kgen.ops.attention.hopper import suits_gluon
 from kgen.ops.kernels import Arguments, ceil_div
 from kgen.ops.pair_attention import configs
@@ -18,7 +18,7 @@ def _tiles(name: str, width: int, arguments: Arguments) -> Any:
     if (view := arguments[name]) is None:
         return None
     keys = arguments["KEYS"]
-    return view.descriptor(keys if name in ("k", "v") else TEAM_ROWS, keys if name == "bias" else width)
+    return view.descriptor(keys if name in ("k", "v") else CONSUMER_ROWS, keys if name == "bias" else width)
 
 
 @cache
@@ -30,7 +30,8 @@ def _kernels(space: Space) -> list[Any]:
 
 def _launch(problem: PairProblem, repack: Any, kernel: Any) -> None:
     def grid(meta: Arguments) -> tuple[int]:
-        blocks = ceil_div(problem.sharers, meta["SHARERS"]) * ceil_div(problem.queries, meta["TALL"] * TEAM_ROWS)
+        rows = meta["QUERY_TILES"] * CONSUMER_ROWS
+        blocks = ceil_div(problem.sharers, meta["SHARERS"]) * ceil_div(problem.queries, rows)
         return (min(bias_matrices(problem.shape) * blocks, processor_count()),)
 
     tensors, tables = dict(problem.tensors), dict(problem.tables)

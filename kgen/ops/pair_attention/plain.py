@@ -22,7 +22,7 @@ from kgen.primitives.attention.scores import Rules
 from kgen.primitives.tiles import VECTOR, tag, untag
 
 REPACK_SIDE, MERGE_TILE = 32, 1024
-# Programs for each processor, when the bias's gradient is summed in parts.
+# Programs for each SM, when the bias's gradient is summed in parts.
 WAVES = 8
 # With fewer sharers to a part, its partial sums would cost as much as the scores that they spare.
 FEWEST_IN_A_PART = 8

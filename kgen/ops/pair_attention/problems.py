@@ -38,7 +38,7 @@ class PairProblem(AttentionProblem):
 
 
 def forward_outputs(query: Buffer, *rest: Any) -> list[Any]:
-    """The result, the log-sum-exp, and what rounding took from that."""
+    """The result, the log-sum-exp, and `lse_rest`: the log-sum-exp's rounding error."""
     return [_like(query), Buffer(query.shape[:-1], torch.float32), Buffer(query.shape[:-1], torch.float32)]
 
 

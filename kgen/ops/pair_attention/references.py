@@ -56,9 +56,9 @@ def backward(
     only_dbias: bool = False,
 ) -> list[Tensor]:
     """delta is put right once, as in the kernels. That matters when `out` and `lse` are random."""
-    parts, top = dout.to(lse.dtype) * out, lse.masked_fill(lse == -math.inf, math.inf)
+    parts, shift = dout.to(lse.dtype) * out, lse.masked_fill(lse == -math.inf, math.inf)
     do = dout if gate is None else (dout * gate.to(lse.dtype).sigmoid()).to(dout.dtype)
-    p = (_scores(query, key, bias, mask, options) - top[..., None] - lse_rest[..., None]).exp()
+    p = (_scores(query, key, bias, mask, options) - shift[..., None] - lse_rest[..., None]).exp()
     kept = p if mask is None or mask.is_floating_point() else p.where(mask, 0)
     first_ds = kept * (_product(do, value.mT, options) - parts.sum(-1, keepdim=True))
     shortfall = first_ds.sum(-1, keepdim=True)

@@ -44,8 +44,8 @@ def logsumexp_backward(x: Tensor, dy: Tensor, dim: int | Sequence[int]) -> Tenso
     dims = wrap_dims(dim, x.ndim)
     scores = _accumulating(x)
     exps = (scores - scores.detach().amax(dims, keepdim=True).nan_to_num()).exp()
-    totals = exps.sum(dims, keepdim=True)
-    return (exps * (dy.reshape(totals.shape) / totals)).to(x.dtype)
+    row_sums = exps.sum(dims, keepdim=True)
+    return (exps * (dy.reshape(row_sums.shape) / row_sums)).to(x.dtype)
 
 
 def _accumulating(tensor: Tensor) -> Tensor:

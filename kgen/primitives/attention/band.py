@@ -1,4 +1,4 @@
-"""Which keys a query sees: those below `length`, from `left` before its diagonal to `right` after it."""
+"""The *band* of keys that a query sees: those below `length`, from `left` before its diagonal to `right` after it."""
 
 from typing import Any, NamedTuple
 

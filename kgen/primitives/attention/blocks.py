@@ -1,17 +1,20 @@
-"""The blocks of queries or keys that a Hopper program takes in turn. TMA coordinates are [batch, head, row, column]."""
+"""The blocks of queries or keys that a Hopper program works through. TMA coordinates are [batch, head, row, column].
+
+A *block* is CONSUMER_ROWS rows for each consumer. It stays in shared memory while *tiles* of the other side stream by.
+"""
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kgen.primitives.attention import heads, hopper, rota
+from kgen.primitives.attention import heads, hopper, scheduler
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
-from kgen.primitives.attention.hopper import TEAM_ROWS
+from kgen.primitives.attention.hopper import CONSUMER_ROWS
 from kgen.primitives.tiles import untag
 
 
-class Block(NamedTuple):
+class ScheduledBlock(NamedTuple):
     group: Any
     member: Any
     """Which head of the group a block of queries is in."""
@@ -23,33 +26,35 @@ class Block(NamedTuple):
 
 
 @gluon.jit
-def query_turns(sizes, TEAMS: gl.constexpr):
-    return rota.turns(untag(sizes.groups) * sizes.GROUP, gl.cdiv(untag(sizes.queries), TEAMS * TEAM_ROWS))
+def query_iterations(sizes, CONSUMERS: gl.constexpr):
+    head_count = untag(sizes.groups) * sizes.GROUP
+    return scheduler.iterations(head_count, gl.cdiv(untag(sizes.queries), CONSUMERS * CONSUMER_ROWS))
 
 
 @gluon.jit
-def query_block(turn, section, sizes, rules, TEAMS: gl.constexpr, KEYS: gl.constexpr):
-    """Its tiles start at the very first key seen, so none before that is read. There is always one, if only masked."""
-    count = gl.cdiv(untag(sizes.queries), TEAMS * TEAM_ROWS)
-    head, rank = rota.dealt(turn, untag(sizes.groups) * sizes.GROUP, count, section)
-    group, start = heads.group_of(head // sizes.GROUP, sizes), (count - 1 - rank) * (TEAMS * TEAM_ROWS)
+def query_block(iteration, section, sizes, rules, CONSUMERS: gl.constexpr, KEYS: gl.constexpr):
+    """Its tiles start at the first key seen, so none before that is read. It has one tile even if it sees no key."""
+    count = gl.cdiv(untag(sizes.queries), CONSUMERS * CONSUMER_ROWS)
+    head, rank = scheduler.assignment(iteration, untag(sizes.groups) * sizes.GROUP, count, section)
+    group, start = heads.group_of(head // sizes.GROUP, sizes), (count - 1 - rank) * (CONSUMERS * CONSUMER_ROWS)
     band = band_of(group, sizes, rules)
-    first, end = keys_seen(band, start, gl.minimum(start + TEAMS * TEAM_ROWS, untag(sizes.queries)), rules)
-    return Block(group, head % sizes.GROUP, start, band, first, gl.maximum(gl.cdiv(end - first, KEYS), 1))
+    first, end = keys_seen(band, start, gl.minimum(start + CONSUMERS * CONSUMER_ROWS, untag(sizes.queries)), rules)
+    return ScheduledBlock(group, head % sizes.GROUP, start, band, first, gl.maximum(gl.cdiv(end - first, KEYS), 1))
 
 
 @gluon.jit
-def key_turns(sizes, TEAMS: gl.constexpr):
-    return rota.turns(untag(sizes.groups), gl.cdiv(untag(sizes.keys), TEAMS * TEAM_ROWS))
+def key_iterations(sizes, CONSUMERS: gl.constexpr):
+    return scheduler.iterations(untag(sizes.groups), gl.cdiv(untag(sizes.keys), CONSUMERS * CONSUMER_ROWS))
 
 
 @gluon.jit
-def key_block(turn, section, sizes, rules, TEAMS: gl.constexpr, ROWS: gl.constexpr):
-    number, rank = rota.dealt(turn, untag(sizes.groups), gl.cdiv(untag(sizes.keys), TEAMS * TEAM_ROWS), section)
-    group, start = heads.group_of(number, sizes), rank * (TEAMS * TEAM_ROWS)
+def key_block(iteration, section, sizes, rules, CONSUMERS: gl.constexpr, ROWS: gl.constexpr):
+    groups, count = untag(sizes.groups), gl.cdiv(untag(sizes.keys), CONSUMERS * CONSUMER_ROWS)
+    number, rank = scheduler.assignment(iteration, groups, count, section)
+    group, start = heads.group_of(number, sizes), rank * (CONSUMERS * CONSUMER_ROWS)
     band = band_of(group, sizes, rules)
-    first, end = queries_seeing(band, start, start + TEAMS * TEAM_ROWS, sizes, rules)
-    return Block(group, 0, start, band, first // ROWS * ROWS, gl.cdiv(end, ROWS) - first // ROWS)
+    first, end = queries_seeing(band, start, start + CONSUMERS * CONSUMER_ROWS, sizes, rules)
+    return ScheduledBlock(group, 0, start, band, first // ROWS * ROWS, gl.cdiv(end, ROWS) - first // ROWS)
 
 
 @gluon.jit
@@ -63,32 +68,33 @@ def of_keys(group, key):
 
 
 @gluon.jit
-def team_queries(block, TEAM: gl.constexpr, sizes):
-    return of_queries(block.group, block.member, block.start + TEAM * TEAM_ROWS, sizes)
+def consumer_origin(block, CONSUMER: gl.constexpr, sizes):
+    """The TMA coordinates of a consumer's first query."""
+    return of_queries(block.group, block.member, block.start + CONSUMER * CONSUMER_ROWS, sizes)
 
 
 @gluon.jit
-def team_rows(block, TEAM: gl.constexpr, row, sizes):
-    start = block.start + TEAM * TEAM_ROWS
-    return heads.rows_of(block.group, block.member, start + row, start, start + TEAM_ROWS, sizes)
+def consumer_rows(block, CONSUMER: gl.constexpr, row, sizes):
+    start = block.start + CONSUMER * CONSUMER_ROWS
+    return heads.rows_of(block.group, block.member, start + row, start, start + CONSUMER_ROWS, sizes)
 
 
 @gluon.jit
-def team_tiles(block, rows, rules, TEAMS: gl.constexpr, KEYS: gl.constexpr):
-    """The first and the last of the block's tiles that a team needs. Only in a tall block can it spare any."""
+def consumer_tiles(block, rows, rules, CONSUMERS: gl.constexpr, KEYS: gl.constexpr):
+    """The first and last of the block's tiles that a consumer needs: all, unless the block is over KEYS rows."""
     first_tile, last_tile = 0, block.tiles - 1
-    if TEAMS * TEAM_ROWS > KEYS:
+    if CONSUMERS * CONSUMER_ROWS > KEYS:
         first, end = keys_seen(block.band, rows.first, rows.end, rules)
-        end = gl.where(rows.first < rows.end, end, 0)  # a team past the last query
+        end = gl.where(rows.first < rows.end, end, 0)  # a consumer past the last query
         first_tile = gl.minimum((first - block.first) // KEYS, last_tile)
         last_tile = gl.maximum(gl.minimum(gl.cdiv(end - block.first, KEYS) - 1, last_tile), first_tile)
     return first_tile, last_tile
 
 
 @gluon.jit
-def take_keys(ring, step, start, band, rules):
+def wait_for_keys(pipe, step, start, band, rules):
     """Tiles of K or V, with zeros past the batch entry's length."""
-    tiles = hopper.take(ring, step)
+    tiles = hopper.wait_for(pipe, step)
     if rules.lengths is not None:
         for i in gl.static_range(len(tiles)):
             hopper.zero_rows_from(tiles[i], band.length - start)

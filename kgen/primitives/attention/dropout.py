@@ -33,7 +33,7 @@ def _mix(x):
 
 @triton.jit
 def dropped(tile, rows, key, rules):
-    """The tile with zeros where it is dropped. `boosted` makes up for them."""
+    """The tile with zeros where it is dropped. `boosted` applies the 1 / (1 - p), once, to a sum of such tiles."""
     if rules.dropout is not None:
         seed = tl.load(rules.dropout.seed)
         of_row = _mix(_mix(rows.head_number.to(tl.uint32) ^ seed.to(tl.uint32)) + rows.query.to(tl.uint32))

@@ -13,6 +13,8 @@ from kgen.primitives.tiles import offset, unravel, untag
 
 
 class Sizes(NamedTuple):
+    """Those in capitals are constexprs: the query heads in a group, and the head sizes of K and of V."""
+
     batch: tuple[Any, ...]
     kv_heads: Any
     groups: Any
@@ -24,7 +26,9 @@ class Sizes(NamedTuple):
     VALUE_HEAD: Any
 
 
-class Operand(NamedTuple):
+class HeadOperand(NamedTuple):
+    """A tensor as [*batch, heads, rows, columns]."""
+
     ptr: Any
     strides: tuple[Any, ...]
     """For `Sizes.batch`, then for the head."""
@@ -38,7 +42,7 @@ class Group(NamedTuple):
     kv_head: Any
 
 
-class Rows(NamedTuple):
+class QueryRows(NamedTuple):
     """The queries of a tile. They run down it, [ROWS, 1], or across it, [1, ROWS]."""
 
     group: Any
@@ -67,7 +71,7 @@ def group_of(number, sizes):
 def rows_of(group, member, query, first, end, sizes):
     queries = untag(sizes.queries)
     head, head_number = group.kv_head * sizes.GROUP + member, group.number.to(tl.int64) * sizes.GROUP + member
-    return Rows(group, head, head_number, query, query < queries, first, tl.minimum(end, queries))
+    return QueryRows(group, head, head_number, query, query < queries, first, tl.minimum(end, queries))
 
 
 @triton.jit

@@ -1,9 +1,10 @@
-"""The machinery of a persistent Gluon kernel on Hopper.
+"""The machinery of a persistent, warp-specialised Gluon kernel on Hopper.
 
-One program stays on each SM. In it, a *loader* warp asks the TMA unit for tiles, and two to four *teams* of four warps
-each multiply 64 rows. They meet only at rings of tiles in shared memory, so one team's exp overlaps another's products.
+One program stays on each SM. In it, a *producer* warp has the TMA unit load tiles, and two to four *consumers*, of four
+warps each, multiply 64 rows apiece. They meet only at pipelines of buffers in shared memory, so one consumer's exp
+overlaps another's matrix products.
 
-A team's own tile stays in shared memory. In registers it would be 2% faster, but ptxas 12.8 can overwrite a wgmma
+A consumer's own tile stays in shared memory. In registers it would be 2% faster, but ptxas 12.8 can overwrite a wgmma
 operand that is held there through a loop.
 """
 
@@ -17,55 +18,64 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 # Renamed after Triton 3.6.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-team_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+partition_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
-TEAM_ROWS = gl.constexpr(64)
+CONSUMER_ROWS = gl.constexpr(64)
 SIXTEEN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
-class Ring(NamedTuple):
-    """Each slot holds a tile of each of some tensors. Steps count from 0 for the program's life, and wrap around."""
+class Pipeline(NamedTuple):
+    """A circular queue in shared memory. Each *stage* holds one tile of each of some tensors, and has two mbarriers.
 
-    tiles: Any
+    The producer waits on `empty` and then loads, which signals `full`. Consumers wait on `full` and then `release`.
+    A *step* counts from 0 for the program's life. It uses stage step % stages, in *phase* step // stages % 2.
+    """
+
+    buffers: Any
     full: Any
     empty: Any
 
 
 @gluon.constexpr_function
-def product_layout(columns):
+def accumulator_layout(columns):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
-def down(COLUMNS: gl.constexpr):
-    """The numbers of a product's rows."""
-    return gl.arange(0, TEAM_ROWS, gl.SliceLayout(1, product_layout(COLUMNS)))
+def row_indices(COLUMNS: gl.constexpr):
+    """The row numbers of an accumulator that is COLUMNS wide, in its layout."""
+    return gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, accumulator_layout(COLUMNS)))
 
 
 @gluon.jit
-def across(COLUMNS: gl.constexpr):
-    return gl.arange(0, COLUMNS, gl.SliceLayout(0, product_layout(COLUMNS)))
+def column_indices(COLUMNS: gl.constexpr):
+    return gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator_layout(COLUMNS)))
 
 
-def crew(load: Any, work: Any) -> Any:
-    """A helper that runs `load(*loads)`, and `work(*args, team)` for each team, which get the loader's registers."""
+def warp_specialized(producer: Any, consumer: Any) -> Any:
+    """A helper that runs `producer(*producer_args)` on one warp, and `consumer(*args, index)` on each warp group.
+
+    The lists give the warps and the registers of each partition after the first. The producer needs few registers.
+    """
 
     @gluon.jit
-    def team(args, INDEX: gl.constexpr):
-        work(*args, INDEX)
+    def run(args, INDEX: gl.constexpr):
+        consumer(*args, INDEX)
 
     @gluon.jit
-    def start(loads, args, TEAMS: gl.constexpr):
-        if TEAMS == 2:
-            gl.warp_specialize([(team, (args, 0)), (team, (args, 1)), (load, loads)], [4, 1], [240, 24])
-        elif TEAMS == 3:
+    def start(producer_args, args, CONSUMERS: gl.constexpr):
+        if CONSUMERS == 2:
+            gl.warp_specialize([(run, (args, 0)), (run, (args, 1)), (producer, producer_args)], [4, 1], [240, 24])
+        elif CONSUMERS == 3:
             gl.warp_specialize(
-                [(team, (args, 0)), (team, (args, 1)), (team, (args, 2)), (load, loads)], [4, 4, 1], [160, 160, 32]
+                [(run, (args, 0)), (run, (args, 1)), (run, (args, 2)), (producer, producer_args)],
+                [4, 4, 1],
+                [160, 160, 32],
             )
         else:
-            gl.static_assert(TEAMS == 4)
+            gl.static_assert(CONSUMERS == 4)
             gl.warp_specialize(
-                [(team, (args, 0)), (team, (args, 1)), (team, (args, 2)), (team, (args, 3)), (load, loads)],
+                [(run, (args, 0)), (run, (args, 1)), (run, (args, 2)), (run, (args, 3)), (producer, producer_args)],
                 [4, 4, 4, 1],
                 [112, 112, 112, 32],
             )
@@ -74,29 +84,31 @@ def crew(load: Any, work: Any) -> Any:
 
 
 @gluon.jit
-def room_for(descriptor, SLOTS: gl.constexpr):
-    return gl.allocate_shared_memory(descriptor.dtype, [SLOTS] + descriptor.block_type.shape, descriptor.layout)
+def buffers_for(descriptor, STAGES: gl.constexpr):
+    """Shared memory for STAGES of the descriptor's tiles."""
+    return gl.allocate_shared_memory(descriptor.dtype, [STAGES] + descriptor.block_type.shape, descriptor.layout)
 
 
 @gluon.jit
-def ring_for(descriptors, SLOTS: gl.constexpr, READERS: gl.constexpr):
-    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(full.index(slot), count=len(descriptors))
-        mbarrier.init(empty.index(slot), count=READERS)
-    return Ring([room_for(descriptor, SLOTS) for descriptor in descriptors], full, empty)
+def pipeline_for(descriptors, STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
+    """A stage is free again once CONSUMERS consumers have released it."""
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=len(descriptors))
+        mbarrier.init(empty.index(stage), count=CONSUMERS)
+    return Pipeline([buffers_for(descriptor, STAGES) for descriptor in descriptors], full, empty)
 
 
 @gluon.jit
-def _slot_and_lap(ring, step):
+def _stage_and_phase(pipe, step):
     step = step.to(gl.uint32)
-    return (step % ring.full.shape[0]).to(gl.int32), (step // ring.full.shape[0] & 1).to(gl.int32)
+    return (step % pipe.full.shape[0]).to(gl.int32), (step // pipe.full.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
-def slot_of(ring, step):
-    return _slot_and_lap(ring, step)[0]
+def stage_of(pipe, step):
+    return _stage_and_phase(pipe, step)[0]
 
 
 @gluon.jit
@@ -105,96 +117,101 @@ def _matrix(tile):
 
 
 @gluon.jit
-def claim(ring, step):
-    """Waits until the step's slot is free."""
-    slot, lap = _slot_and_lap(ring, step)
-    mbarrier.wait(ring.empty.index(slot), lap ^ 1)
-    return slot
+def acquire(pipe, step):
+    """For the producer: waits until the step's stage is free, and returns it."""
+    stage, phase = _stage_and_phase(pipe, step)
+    mbarrier.wait(pipe.empty.index(stage), phase ^ 1)
+    return stage
 
 
 @gluon.jit
-def request(ring, slot, descriptors, coordinates):
+def start_loads(pipe, stage, descriptors, coordinates):
     for i in gl.static_range(len(descriptors)):
-        mbarrier.expect(ring.full.index(slot), descriptors[i].block_type.nbytes)
-        tma_load(descriptors[i], coordinates[i], ring.full.index(slot), ring.tiles[i].index(slot))
+        mbarrier.expect(pipe.full.index(stage), descriptors[i].block_type.nbytes)
+        tma_load(descriptors[i], coordinates[i], pipe.full.index(stage), pipe.buffers[i].index(stage))
 
 
 @gluon.jit
-def fill(ring, step, descriptors, coordinates):
-    request(ring, claim(ring, step), descriptors, coordinates)
+def produce(pipe, step, descriptors, coordinates):
+    start_loads(pipe, acquire(pipe, step), descriptors, coordinates)
 
 
 @gluon.jit
-def take(ring, step):
-    slot, lap = _slot_and_lap(ring, step)
-    mbarrier.wait(ring.full.index(slot), lap)
-    return [_matrix(tiles.index(slot)) for tiles in ring.tiles]
+def wait_for(pipe, step):
+    """For a consumer: waits until the step's tiles have arrived, and returns them."""
+    stage, phase = _stage_and_phase(pipe, step)
+    mbarrier.wait(pipe.full.index(stage), phase)
+    return [_matrix(buffers.index(stage)) for buffers in pipe.buffers]
 
 
 @gluon.jit
-def release(ring, step):
-    mbarrier.arrive(ring.empty.index(slot_of(ring, step)))
+def release(pipe, step):
+    mbarrier.arrive(pipe.empty.index(stage_of(pipe, step)))
 
 
 @gluon.jit
-def keep_order(ring, step):
-    """Waits again for a step that has arrived. ptxas would hoist a later wait for the tensor cores above earlier
-    arithmetic, and so undo their overlap, but it moves nothing across this."""
-    take(ring, step)
+def keep_order(pipe, step):
+    """A scheduling fence: waits again for a step that has already arrived.
+
+    ptxas would hoist a later wait for the tensor cores above earlier arithmetic, and so undo their overlap. It moves
+    nothing across this.
+    """
+    wait_for(pipe, step)
 
 
 @gluon.jit
-def pass_over(rings, first, end):
-    """Releases steps that only other teams need."""
+def skip(pipes, first, end):
+    """Releases steps that only other consumers need."""
     for step in range(first, end):
-        for i in gl.static_range(len(rings)):
-            take(rings[i], step)
-            release(rings[i], step)
+        for i in gl.static_range(len(pipes)):
+            wait_for(pipes[i], step)
+            release(pipes[i], step)
 
 
 @gluon.jit
 def zero_rows_from(tile, first):
     """For keys past a length that only the GPU knows. They may hold NaN, which a weight of 0 would not cancel.
 
-    Every team does this before it reads the tile, and all write the same values.
+    Every consumer does this before it reads the tile, and all write the same values.
     """
     if first < tile.shape[0]:
         for start in gl.static_range(0, gl.constexpr(tile.shape[0]), 16):
             part, row = tile.slice(start, 16), start + gl.arange(0, 16, gl.SliceLayout(1, SIXTEEN_ROWS))
             part.store(gl.where(row[:, None] < first, part.load(SIXTEEN_ROWS), 0.0).to(tile.dtype))
         hopper.fence_async_shared()
-        team_barrier()
+        partition_barrier()
 
 
 @gluon.jit
 def zeros(COLUMNS: gl.constexpr):
-    return gl.zeros([TEAM_ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
+    return gl.zeros([CONSUMER_ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
 
 
 @gluon.jit
-def start_outer(left, right):
+def start_product(left, right):
     """Starts left @ right.T."""
     return hopper.warpgroup_mma(left, right.permute((1, 0)), zeros(right.shape[0]), use_acc=False, is_async=True)
 
 
 @gluon.jit
-def as_factor(tile, right):
-    """Rounds a tile, to be multiplied by one like `right`."""
-    return gl.convert_layout(tile.to(right.dtype), gl.DotOperandLayout(0, product_layout(right.shape[1]), 2))
+def as_left_operand(tile, right):
+    """Rounds a tile to the dtype of `right`, in the layout for tile @ right."""
+    return gl.convert_layout(tile.to(right.dtype), gl.DotOperandLayout(0, accumulator_layout(right.shape[1]), 2))
 
 
 @gluon.jit
-def paired(tile, DTYPE: gl.constexpr):
-    """Rounds a tile, two to an int32. LLVM would take half values apart at each turn of a loop, and pack them again."""
-    low, high = gl.split(tile.reshape([TEAM_ROWS, tile.shape[1] // 2, 2]))
+def packed(tile, DTYPE: gl.constexpr):
+    """Rounds a tile, two values to an int32. LLVM would unpack and repack half values that a loop carries."""
+    low, high = gl.split(tile.reshape([CONSUMER_ROWS, tile.shape[1] // 2, 2]))
     PACK: gl.constexpr = "cvt.rn.f16x2.f32 $0, $1, $2;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $1, $2;"
     return gl.inline_asm_elementwise(PACK, "=r,f,f", [high, low], gl.uint32, is_pure=True, pack=1)
 
 
 @gluon.jit
-def unpaired(pairs, right):
-    halves = gl.join(pairs.to(gl.uint16), (pairs >> 16).to(gl.uint16)).reshape([TEAM_ROWS, 2 * pairs.shape[1]])
-    return as_factor(halves.to(right.dtype, bitcast=True), right)
+def unpacked(pairs, right):
+    """From `packed` to a left operand."""
+    halves = gl.join(pairs.to(gl.uint16), (pairs >> 16).to(gl.uint16)).reshape([CONSUMER_ROWS, 2 * pairs.shape[1]])
+    return as_left_operand(halves.to(right.dtype, bitcast=True), right)
 
 
 @gluon.jit
@@ -203,11 +220,11 @@ def scaled_rows(tile, factors):
 
 
 @gluon.jit
-def send(tile, room, descriptor, coordinates):
+def start_store(tile, buffer, descriptor, coordinates):
     """Stores through shared memory, without waiting. The TMA unit drops what lies outside the tensor."""
     tma.store_wait(0)
-    team_barrier()
-    _matrix(room).store(tile.to(descriptor.dtype))
+    partition_barrier()
+    _matrix(buffer).store(tile.to(descriptor.dtype))
     hopper.fence_async_shared()
-    team_barrier()
-    tma_store(descriptor, coordinates, room)
+    partition_barrier()
+    tma_store(descriptor, coordinates, buffer)

@@ -10,7 +10,7 @@ from kgen.primitives.rounding import INTERPRETING, narrowed
 def dot(a, b, accumulator, TF32: tl.constexpr, FINE: tl.constexpr = False):
     """`a` is rounded to the dtype of `b`. A float32 product is three TF32 ones, or if FINE six bfloat16 ones.
 
-    Those err half as much. Give them fewer than four warps: as wgmma, under Triton 3.6, one such kernel faulted.
+    FINE halves the error. Give it fewer than four warps: as wgmma, under Triton 3.6, one such kernel faulted.
     """
     if a.dtype != b.dtype:
         a = narrowed(a, b.dtype)

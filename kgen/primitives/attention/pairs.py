@@ -19,8 +19,8 @@ PADDED = tl.constexpr(-1e9)
 """The score of a key whose mask is False."""
 
 
-class Block(NamedTuple):
-    """What a program holds: queries or keys from `start` on, of one head of some sharers from `sharer` on."""
+class PairBlock(NamedTuple):
+    """What a program holds: queries or keys from `start` on, of one head, for sharers from `sharer` on."""
 
     entry: Any
     sharer: Any
@@ -38,7 +38,7 @@ def block_count(length, sizes, BLOCK: tl.constexpr, SHARERS: tl.constexpr):
 def block_of(number, length, sizes, BLOCK: tl.constexpr, SHARERS: tl.constexpr):
     blocks, heads, sets = tl.cdiv(length, BLOCK), untag(sizes.kv_heads), tl.cdiv(untag(sizes.batch[1]), SHARERS)
     own_set = number // blocks // heads
-    return Block(own_set // sets, own_set % sets * SHARERS, number // blocks % heads, number % blocks * BLOCK)
+    return PairBlock(own_set // sets, own_set % sets * SHARERS, number // blocks % heads, number % blocks * BLOCK)
 
 
 @triton.jit
@@ -86,7 +86,10 @@ def load_bias(group, first_query, first_key, query, key, sizes, rules):
 
 @triton.jit
 def load_marks(group, first_key, key, sizes, rules, FALSE: tl.constexpr):
-    """A key's *mark* is what its mask makes of it, in float32: 0 leaves its score alone. Past the last it is -inf."""
+    """The mask as one float32 *mark* for each key.
+
+    That is an additive mask's value, or for a boolean one 0 or FALSE. Past the last key it is -inf.
+    """
     if rules.mask is None:
         marks = 0.0
     else:
@@ -104,6 +107,7 @@ def dot(a, b, accumulator, rules):
 
 @triton.jit
 def scored(products, bias, marks, rules):
+    """s = scale * q . k + bias. A key's mark is then added to s or, from a boolean mask, replaces it."""
     scores = products * rules.scale
     if rules.bias is not None:
         scores += bias.to(tl.float32)
@@ -111,9 +115,9 @@ def scored(products, bias, marks, rules):
 
 
 @triton.jit
-def rebuilt(scores, top, rest):
-    """The normalised weights. Beside a `top` of PADDED, `rest` is all that is left of log(total)."""
-    return tl.exp2((scores - top) * LOG2_E - rest * LOG2_E)
+def recomputed(scores, lse, lse_rest):
+    """p = exp(s - lse - lse_rest). In a row that is all masked, lse is PADDED and `lse_rest` is log(row_sum)."""
+    return tl.exp2((scores - lse) * LOG2_E - lse_rest * LOG2_E)
 
 
 @triton.jit

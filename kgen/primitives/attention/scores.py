@@ -41,6 +41,7 @@ class Rules(NamedTuple):
 
 @triton.jit
 def capped(products, rules):
+    """s = scale * q . k, or with a softcap c, s = c * tanh(scale * q . k / c)."""
     if rules.softcap is not None:
         products = rules.softcap * _tanh(products * (rules.scale / rules.softcap), rules.EXACT)
     elif not rules.UNSCALED:
@@ -50,7 +51,7 @@ def capped(products, rules):
 
 @triton.jit
 def through_cap(gradient, capped_scores, rules):
-    """Takes a gradient back through the softcap. Applied to a factor of it early, it frees the scores' registers."""
+    """gradient * (1 - tanh^2), the softcap's derivative. Applied early, to p, it frees the scores' registers."""
     if rules.softcap is not None:
         tanh = capped_scores * (1 / rules.softcap)
         gradient = gradient * (1 - tanh * tanh)
@@ -59,7 +60,7 @@ def through_cap(gradient, capped_scores, rules):
 
 @triton.jit
 def load_mask(rows, key, sizes, rules):
-    """Apart from `masked`, so that it can be under way while the products are."""
+    """Separate from `masked`, so that the load can overlap the matrix product."""
     if rules.mask is None:
         mask = 0
     elif rules.MASK_PER_KEY:
@@ -74,7 +75,10 @@ def load_mask(rows, key, sizes, rules):
 
 @triton.jit
 def masked(scores, mask, rows, key, first_key, band, rules):
-    """`key` counts up from `first_key`, along the axis that the rows do not take."""
+    """s + mask, and -inf where a boolean mask is False or the key is outside the band.
+
+    `key` counts up from `first_key`, along the axis that the rows do not take.
+    """
     if rules.mask is not None:
         scores = scores + mask.to(tl.float32) if mask.dtype.is_floating() else tl.where(mask, scores, -float("inf"))
     if crosses_edge(band, rows, first_key, first_key + key.numel, rules):

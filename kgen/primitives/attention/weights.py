@@ -1,8 +1,17 @@
-"""From scores to weights: the online softmax, and what the backward pass rebuilds of it.
+"""From scores s to weights p: the online softmax, and how the backward pass recomputes it.
 
-`top` is a row's largest score so far, and `total` the sum of exp(score - top). With `rules.UNSCALED`, `top` is
-scaled and in base 2, so that a weight costs one fma and one exp2. Otherwise the subtraction comes first: a mask may
-hold the lowest finite value, which times log2(e) would overflow.
+Each query has three running values, which every tile of keys updates:
+
+    row_max = max(s)        row_sum = sum(exp(s - row_max))        acc = sum(exp(s - row_max) * v)
+
+At the end, out = acc / row_sum, and the log-sum-exp is lse = row_max + log(row_sum).
+
+`lse_rest` is the rounding error of that last addition. If a mask adds -1e9 to all of a row's scores, float32 rounds lse
+to -1e9, and log(row_sum) is lost. The backward pass needs it, so it takes p = exp(s - lse - lse_rest).
+
+With `rules.UNSCALED`, s is the bare product, while row_max is scaled and in base 2, so that a weight costs one fma and
+one exp2. Otherwise the subtraction comes first: a mask may hold the lowest finite value, which times log2(e) would
+overflow.
 """
 
 import triton
@@ -14,54 +23,61 @@ from kgen.primitives.online_softmax import FLOAT32_MAX, LOG2_E
 from kgen.primitives.tiles import untag
 
 LOWEST = tl.constexpr(-FLOAT32_MAX.value)
-"""Where `top` starts. From -inf, a tile of -inf would give NaN."""
+"""Where `row_max` starts. From -inf, a tile of -inf would give NaN."""
 
-# What the backward pass keeps for each row.
-TOP, DELTA, REST, TERMS = (tl.constexpr(index) for index in range(4))
+# The *terms*: what the backward pass keeps for each query. delta = dout . out - dlse.
+LSE, DELTA, LSE_REST, TERMS = (tl.constexpr(index) for index in range(4))
 TERM_ROWS = tl.constexpr(128)
 
 
 @triton.jit
-def nothing_seen(sizes, ROWS: tl.constexpr):
-    """The weighted sum of values, `top` and `total`, before the first key."""
-    weighted = tl.zeros([ROWS, padded(sizes.VALUE_HEAD)], tl.float32)
-    return weighted, tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
+def initial_state(sizes, ROWS: tl.constexpr):
+    """`acc`, `row_max` and `row_sum`, before the first key."""
+    acc = tl.zeros([ROWS, padded(sizes.VALUE_HEAD)], tl.float32)
+    return acc, tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
 
 
 @triton.jit
-def weights_of(scores, top, rules):
-    return tl.exp2(scores * (rules.scale * LOG2_E) - top if rules.UNSCALED else (scores - top) * LOG2_E)
+def weights_of(scores, row_max, rules):
+    """p = exp(s - row_max)"""
+    return tl.exp2(scores * (rules.scale * LOG2_E) - row_max if rules.UNSCALED else (scores - row_max) * LOG2_E)
 
 
 @triton.jit
-def decay(old_top, top, rules):
-    return tl.exp2(old_top - top if rules.UNSCALED else (old_top - top) * LOG2_E)
+def rescale_factor(old_max, row_max, rules):
+    """exp(old_max - row_max), which turns a sum of exp(s - old_max) into one of exp(s - row_max)."""
+    return tl.exp2(old_max - row_max if rules.UNSCALED else (old_max - row_max) * LOG2_E)
 
 
 @triton.jit
-def fold(scores, old_top, total, rules):
-    """The tile's weights, the factor for what was summed before it, and the new `top` and `total`."""
-    peak = tl.max(scores, 1)
-    top = tl.maximum(old_top, peak * (rules.scale * LOG2_E) if rules.UNSCALED else peak)
-    weights, rescale = weights_of(scores, top[:, None], rules), decay(old_top, top, rules)
-    return weights, rescale, top, total * rescale + tl.sum(weights, 1)
+def fold(scores, old_max, row_sum, rules):
+    """One step of the online softmax. The caller finishes it with acc = acc * rescale + p @ v.
+
+    row_max = max(old_max, max(s))        p = exp(s - row_max)
+    rescale = exp(old_max - row_max)      row_sum = row_sum * rescale + sum(p)
+    """
+    tile_max = tl.max(scores, 1)
+    row_max = tl.maximum(old_max, tile_max * (rules.scale * LOG2_E) if rules.UNSCALED else tile_max)
+    weights, rescale = weights_of(scores, row_max[:, None], rules), rescale_factor(old_max, row_max, rules)
+    return weights, rescale, row_max, row_sum * rescale + tl.sum(weights, 1)
 
 
 @triton.jit
-def normaliser(total, rules):
-    """A row with no keys gets zeros."""
-    return boosted(tl.where(total == 0, 0.0, 1 / total), rules)
+def normaliser(row_sum, rules):
+    """1 / row_sum, times dropout's boost. It is 0 for a row with no keys, whose output is then zeros."""
+    return boosted(tl.where(row_sum == 0, 0.0, 1 / row_sum), rules)
 
 
 @triton.jit
-def store_lse(lse, lse_rest, rows, top, total, sizes, rules):
+def store_lse(lse, lse_rest, rows, row_max, row_sum, sizes, rules):
+    """lse = row_max + log(row_sum)"""
     if rules.UNSCALED:
-        top = top * (1 / LOG2_E)
-    log_total = tl.log(total)
-    tl.store(lse + row_number(rows, sizes), top + log_total, rows.live)
+        row_max = row_max * (1 / LOG2_E)
+    log_sum = tl.log(row_sum)
+    tl.store(lse + row_number(rows, sizes), row_max + log_sum, rows.live)
     if lse_rest is not None:
-        # Beside a huge mask, the sum above rounds log_total away. The backward pass needs it.
-        rest = tl.where(total == 0, 0.0, (top - (top + log_total)) + log_total)
+        # lse_rest = (row_max - lse) + log(row_sum), which is 0 in exact arithmetic
+        rest = tl.where(row_sum == 0, 0.0, (row_max - (row_max + log_sum)) + log_sum)
         tl.store(lse_rest + row_number(rows, sizes), rest, rows.live)
 
 
@@ -78,12 +94,12 @@ def term_pointers(terms, rows, TERM: tl.constexpr, sizes):
 
 @triton.jit
 def terms_of(lse, lse_rest, delta, rows, sizes, rules):
-    """A top of +inf gives weights of 0 to padding and to rows with no keys."""
-    top = tl.load(lse + row_number(rows, sizes), rows.live, -float("inf"))
-    is_empty = top == -float("inf")
-    top = tl.where(is_empty, float("inf"), top * LOG2_E if rules.UNSCALED else top)
-    rest = 0.0 if lse_rest is None else tl.load(lse_rest + row_number(rows, sizes), rows.live, 0.0)
-    return top, tl.where(is_empty, 0.0, delta), rest
+    """Padding and rows with no keys get an lse of +inf, so that their weights are 0."""
+    row_lse = tl.load(lse + row_number(rows, sizes), rows.live, -float("inf"))
+    is_empty = row_lse == -float("inf")
+    row_lse = tl.where(is_empty, float("inf"), row_lse * LOG2_E if rules.UNSCALED else row_lse)
+    row_rest = 0.0 if lse_rest is None else tl.load(lse_rest + row_number(rows, sizes), rows.live, 0.0)
+    return row_lse, tl.where(is_empty, 0.0, delta), row_rest
 
 
 @triton.jit
@@ -95,9 +111,9 @@ def store_terms(terms, rows, values, sizes):
 @triton.jit
 def load_terms(terms, rows, sizes):
     return (
-        tl.load(term_pointers(terms, rows, TOP, sizes), rows.live, float("inf")),
+        tl.load(term_pointers(terms, rows, LSE, sizes), rows.live, float("inf")),
         tl.load(term_pointers(terms, rows, DELTA, sizes), rows.live, 0.0),
-        tl.load(term_pointers(terms, rows, REST, sizes), rows.live, 0.0),
+        tl.load(term_pointers(terms, rows, LSE_REST, sizes), rows.live, 0.0),
     )
 
 
@@ -105,21 +121,21 @@ def load_terms(terms, rows, sizes):
 def load_padded_terms(terms, rows, sizes):
     """For a tile of one head that starts at a multiple of its size. With no bounds, the loads are wide."""
     return (
-        tl.load(term_pointers(terms, rows, TOP, sizes)),
+        tl.load(term_pointers(terms, rows, LSE, sizes)),
         tl.load(term_pointers(terms, rows, DELTA, sizes)),
-        tl.load(term_pointers(terms, rows, REST, sizes)),
+        tl.load(term_pointers(terms, rows, LSE_REST, sizes)),
     )
 
 
 @triton.jit
-def rebuilt(scores, top, rest, rules):
-    """The normalised weights. `rest` matters only under an additive mask."""
+def recomputed(scores, lse, lse_rest, rules):
+    """p = exp(s - lse - lse_rest), which is normalised. `lse_rest` matters only under an additive mask."""
     if rules.mask is not None and rules.mask.ptr.dtype.element_ty.is_floating():
-        scores, top = scores - top, rest
-    return weights_of(scores, top, rules)
+        scores, lse = scores - lse, lse_rest
+    return weights_of(scores, lse, rules)
 
 
 @triton.jit
 def score_gradient(weights, weight_gradient, delta, rows, key, rules):
-    """`weight_gradient` is dout . v, and `delta` its mean under the weights."""
+    """ds = p * (dp - delta), where dp = dout . v is the weights' gradient, taken back through dropout."""
     return weights * (boosted(dropped(weight_gradient, rows, key, rules), rules) - delta)
