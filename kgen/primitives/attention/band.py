@@ -53,6 +53,7 @@ def queries_seeing(band, first_key, end_key, sizes, rules):
 
 @triton.jit
 def crosses_edge(band, rows, first_key, end_key, rules):
+    end_key = tl.cast(end_key, tl.int32)  # the interpreter mishandles a constexpr on the left of a tensor
     crosses = end_key > band.length
     if rules.right is not None:
         crosses |= end_key - 1 > rows.first + band.shift + untag(rules.right)
