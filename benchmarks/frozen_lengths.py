@@ -45,7 +45,7 @@ def serve() -> None:
     from torch.nn.functional import scaled_dot_product_attention
 
     import kgen
-    from kgen.autotune.timing import Stopwatch
+    from kgen.autotune.tuner.timing import Stopwatch
     from kgen.cache.location import cache_path
     from kgen.cache.store import Store
 

@@ -63,7 +63,7 @@ def tune(tuner: str, size: int) -> dict[str, Any]:
 
 
 def compare(winners: dict[str, int], size: int) -> dict[str, Any]:
-    from kgen.autotune.timing import Stopwatch
+    from kgen.autotune.tuner.timing import Stopwatch
 
     matmul = Matmul()
     args, launch = matmul.arguments(size), matmul.jit[matmul.grid]

@@ -4,60 +4,46 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kgen.integrations.switch import disable, enable, report
-    from kgen.modes import NotTunedError, configure
-    from kgen.ops.attention.functions import attention
-    from kgen.ops.cross_entropy.functions import cross_entropy
-    from kgen.ops.pair_attention.block import GateAttention, gate_attention
-    from kgen.ops.pair_attention.functions import pair_attention
-    from kgen.ops.quantize_float8.functions import quantize_float8
-    from kgen.ops.registry import explain
-    from kgen.ops.rms_norm.functions import rms_norm
-    from kgen.ops.sample.functions import sample
-    from kgen.ops.softmax.functions import log_softmax, logsumexp, softmax
-    from kgen.serving.warming import warmup
-
-__all__ = [
-    "GateAttention",
-    "NotTunedError",
-    "attention",
-    "configure",
-    "cross_entropy",
-    "disable",
-    "enable",
-    "explain",
-    "gate_attention",
-    "log_softmax",
-    "logsumexp",
-    "pair_attention",
-    "quantize_float8",
-    "report",
-    "rms_norm",
-    "sample",
-    "softmax",
-    "warmup",
-]
+    from kgen.autotune.operators.registry import explain as explain
+    from kgen.integrations.switch import disable as disable
+    from kgen.integrations.switch import enable as enable
+    from kgen.integrations.switch import report as report
+    from kgen.modes import NotTunedError as NotTunedError
+    from kgen.modes import configure as configure
+    from kgen.ops.attention.op import attention as attention
+    from kgen.ops.cross_entropy.op import cross_entropy as cross_entropy
+    from kgen.ops.pair_attention.block import GateAttention as GateAttention
+    from kgen.ops.pair_attention.block import gate_attention as gate_attention
+    from kgen.ops.pair_attention.op import pair_attention as pair_attention
+    from kgen.ops.quantize_float8.op import quantize_float8 as quantize_float8
+    from kgen.ops.rms_norm.op import rms_norm as rms_norm
+    from kgen.ops.sample.op import sample as sample
+    from kgen.ops.softmax.op import log_softmax as log_softmax
+    from kgen.ops.softmax.op import logsumexp as logsumexp
+    from kgen.ops.softmax.op import softmax as softmax
+    from kgen.serving.warming import warmup as warmup
 
 _MODULES = {
     "GateAttention": "kgen.ops.pair_attention.block",
     "NotTunedError": "kgen.modes",
-    "attention": "kgen.ops.attention.functions",
+    "attention": "kgen.ops.attention.op",
     "configure": "kgen.modes",
-    "cross_entropy": "kgen.ops.cross_entropy.functions",
+    "cross_entropy": "kgen.ops.cross_entropy.op",
     "disable": "kgen.integrations.switch",
     "enable": "kgen.integrations.switch",
-    "explain": "kgen.ops.registry",
+    "explain": "kgen.autotune.operators.registry",
     "gate_attention": "kgen.ops.pair_attention.block",
-    "log_softmax": "kgen.ops.softmax.functions",
-    "logsumexp": "kgen.ops.softmax.functions",
-    "pair_attention": "kgen.ops.pair_attention.functions",
-    "quantize_float8": "kgen.ops.quantize_float8.functions",
+    "log_softmax": "kgen.ops.softmax.op",
+    "logsumexp": "kgen.ops.softmax.op",
+    "pair_attention": "kgen.ops.pair_attention.op",
+    "quantize_float8": "kgen.ops.quantize_float8.op",
     "report": "kgen.integrations.switch",
-    "rms_norm": "kgen.ops.rms_norm.functions",
-    "sample": "kgen.ops.sample.functions",
-    "softmax": "kgen.ops.softmax.functions",
+    "rms_norm": "kgen.ops.rms_norm.op",
+    "sample": "kgen.ops.sample.op",
+    "softmax": "kgen.ops.softmax.op",
     "warmup": "kgen.serving.warming",
 }
+__all__ = [*_MODULES]
 
 
 def __getattr__(name: str) -> Any:

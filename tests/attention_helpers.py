@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from built_ins import ATTENTION, ATTENTION_BACKWARD
 from helpers import DEVICE, ON_GPU, only_variant, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import kgen
-from kgen.ops.attention import ATTENTION, ATTENTION_BACKWARD, configs, hopper
+from kgen.ops.attention import configs, hopper
 
 HAS_HOPPER = ON_GPU and torch.cuda.get_device_capability() == (9, 0)
 VARIANTS = ["one_tile", "online", "split"] + ["hopper"] * HAS_HOPPER

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from kgen import modes
+
 # Triton either interprets or compiles in one process, so tests/offline gets a process of its own: see test_offline.py.
 OFFLINE = "KGEN_TEST_OFFLINE" in os.environ
 collect_ignore = [] if OFFLINE else ["offline"]
@@ -20,6 +22,7 @@ def cache_file(tmp_path, monkeypatch):
     monkeypatch.setenv("KGEN_CACHE", str(path))
     monkeypatch.delenv("KGEN_MODE", raising=False)
     monkeypatch.setattr("kgen.modes._configured", None)
+    modes.forget_guesses()  # and every remembered launch, which a test may have forced
     torch.manual_seed(0)
     return path
 
@@ -34,7 +37,7 @@ def store(cache_file):
 @pytest.fixture
 def contests(monkeypatch):
     """The buckets that get tuned during the test."""
-    from kgen.autotune import tuning
+    from kgen.autotune.tuner import tuning
 
     held, hold = [], tuning.hold_contest
     monkeypatch.setattr(tuning, "hold_contest", lambda task, *rest: held.append(task.bucket) or hold(task, *rest))

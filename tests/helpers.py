@@ -8,10 +8,10 @@ from unittest import mock
 import pytest
 import torch
 
-from kgen.autotune import compat
-from kgen.autotune.contest import load_error
-from kgen.autotune.miscompiles import Miscompiled
-from kgen.autotune.operator import task_for
+from kgen import modes
+from kgen.autotune.tuner.contest import load_error
+from kgen.runtime import compat
+from kgen.runtime.miscompiles import Miscompiled
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
@@ -68,18 +68,23 @@ def assert_accurate(actual, function, *args, dim=None, rounding_of=None):
 
 @contextmanager
 def only_variant(operator, name):
-    """Calls run the variant's first config, untuned. An operator without that variant runs its own first."""
-    variants = [variant for variant in operator.variants if variant.name == name] or operator.variants
-    with (
-        mock.patch.multiple(operator, variants=variants, _plans={}),
-        mock.patch.object(compat, "deterministic", lambda: True),
-    ):
-        yield
+    """Calls run the variant's first config, untuned."""
+    variants = [variant for variant in operator.variants if variant.name == name]
+    assert variants, f"{operator.name} has no variant {name}"
+    modes.forget_guesses()
+    try:
+        with (
+            mock.patch.object(operator, "variants", variants),
+            mock.patch.object(compat, "deterministic", lambda: True),
+        ):
+            yield
+    finally:
+        modes.forget_guesses()
 
 
 def forced(operator, *args):
     """Each candidate with its result. The interpreter is slow, and takes only the first of each variant."""
-    task, seen = task_for(operator, args), set()
+    task, seen = operator.task(args), set()
     for candidate in task.candidates:
         if (ON_GPU or candidate.variant not in seen) and not isinstance(load_error(candidate), Miscompiled):
             seen.add(candidate.variant)

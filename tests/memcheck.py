@@ -6,8 +6,8 @@ import torch
 from helpers import FLOATS, RAGGED, RAGGED_ON_GPU, forced
 
 from kgen.autotune import Workload
-from kgen.autotune.ahead import Job
-from kgen.ops.registry import operator_named, operators
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operator_named, operators
 
 EVERYTHING = {"window": (90, 2), "causal_align": "bottom_right", "softcap": 9.0, "dropout_p": 0.1, "kv_lengths": True}
 ATTENTION = [

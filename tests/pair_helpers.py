@@ -5,11 +5,12 @@ from unittest import mock
 
 import torch
 from attention_helpers import HAS_HOPPER, assert_close, rounding_step
+from built_ins import PAIR_ATTENTION, PAIR_ATTENTION_BACKWARD
 from helpers import DEVICE, only_variant, randn
 
 import kgen
 from kgen.ops.attention import hopper
-from kgen.ops.pair_attention import PAIR_ATTENTION, PAIR_ATTENTION_BACKWARD, plain
+from kgen.ops.pair_attention import plain
 
 VARIANTS = ["direct", "repacked"] + ["hopper"] * HAS_HOPPER
 NAMES = "query", "key", "value", "bias", "mask", "gate"

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from attention_helpers import assert_close, check, expected, only, qkv, with_gradients
+from built_ins import ATTENTION, ATTENTION_BACKWARD
 from helpers import DEVICE, ON_GPU, python, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 import kgen
 from kgen.autotune import Buffer, Workload
-from kgen.autotune.accuracy import Expectation
-from kgen.autotune.ahead import Job
-from kgen.ops.attention import ATTENTION, ATTENTION_BACKWARD, checking, references
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.tuner.accuracy import Expectation
+from kgen.ops.attention import checking, references
 from kgen.ops.attention.options import Options
 
 

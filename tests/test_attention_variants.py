@@ -9,9 +9,9 @@ from helpers import DEVICE, ON_GPU, forced, randn
 
 import kgen
 from kgen.autotune import Workload
-from kgen.autotune.accuracy import Expectation
-from kgen.autotune.ahead import Job
-from kgen.ops.attention import OPERATORS
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operators_named
+from kgen.autotune.tuner.accuracy import Expectation
 
 # The Gluon kernels need several tiles of 128 to fill their pipelines, which would take the interpreter too long.
 QUERIES, KEYS = (411, 523) if ON_GPU else (70, 139)
@@ -43,7 +43,7 @@ def test_ragged_grouped_heads(variant, dtype):
 
 @pytest.mark.parametrize("size", [64, 128, 256] if ON_GPU else [16])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32] if ON_GPU else [torch.bfloat16], ids=str)
-@pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
+@pytest.mark.parametrize("operator", operators_named(["attention"]), ids=lambda operator: operator.name)
 def test_every_config(operator, dtype, size):
     shapes = [(3, 4, 2, 333, 333, size), (1, 4, 2, 3, 700, size), (2, 2, 2, 50, 61, size)]
     ran = set()

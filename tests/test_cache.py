@@ -17,7 +17,8 @@ from click.testing import CliRunner
 from helpers import DEVICE, ROOT, python
 from small_kernels import BLOCKS, accumulate, by_blocks
 
-from kgen.autotune import autotune, database
+from kgen.autotune import autotune
+from kgen.autotune.tuner import database
 from kgen.cache import schema
 from kgen.cache.durations import parse_duration
 from kgen.cache.location import cache_path
@@ -347,7 +348,7 @@ def test_a_database_in_trouble_costs_one_warning(trouble, words, store, monkeypa
                 connecting_with(monkeypatch, "PRAGMA query_only = ON")
             case "full":
                 connecting_with(monkeypatch, "PRAGMA max_page_count = 1")
-                monkeypatch.setattr("kgen.autotune.autotuner.KernelTask.summary", lambda task: "x" * 10_000)
+                monkeypatch.setattr("kgen.autotune.decorators.autotuner.KernelTask.summary", lambda task: "x" * 10_000)
             case "corrupt":
                 store.path.write_bytes(b"my thesis " * 500)
             case "truncated":

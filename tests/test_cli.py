@@ -53,16 +53,16 @@ def test_bench_reports_kgen_its_peers_and_the_limit(tmp_path):
 
 
 def test_bench_shows_absent_and_wrong_peers(monkeypatch):
-    from kgen.bench.lineup import Peer
-    from kgen.bench.run import LINEUPS
+    from kgen.bench.benchmark import Peer
+    from kgen.bench.run import BENCHMARKS
 
     peers = {
         "torch": Peer(lambda x, dim, keepdim: lambda: x.logsumexp(dim)),
         "sloppy": Peer(lambda x, dim, keepdim: lambda: x.amax(dim)),
         "missing": Peer(None, "no_such_package"),
     }
-    monkeypatch.setitem(LINEUPS, "logsumexp", replace(LINEUPS["logsumexp"], peers=peers))
-    monkeypatch.setitem(LINEUPS, "logsumexp.backward", replace(LINEUPS["logsumexp.backward"], peers={}))
+    monkeypatch.setitem(BENCHMARKS, "logsumexp", replace(BENCHMARKS["logsumexp"], peers=peers))
+    monkeypatch.setitem(BENCHMARKS, "logsumexp.backward", replace(BENCHMARKS["logsumexp.backward"], peers={}))
     lines = kgen("bench", "logsumexp", "--shape", "2x24", "--dtype", "fp32").stdout.splitlines()
     row = next(line for line in lines if line.startswith("fp32 2x24"))
     assert row.split()[-4:-2] == ["wrong", "absent"]
@@ -235,7 +235,7 @@ def test_generate_finds_and_mends_every_difference(tmp_path, monkeypatch):
 def test_a_peer_that_is_a_closure_can_be_compiled(monkeypatch):
     import torch
 
-    from kgen.bench.lineup import compiled
+    from kgen.bench.benchmark import compiled
 
     factor, x = 3, torch.ones(2)
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)

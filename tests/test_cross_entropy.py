@@ -4,14 +4,14 @@ import re
 import pytest
 import torch
 from attention_helpers import DTYPES
+from built_ins import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
 from helpers import DEVICE, ON_GPU, forced, needs_gpu, python, randn
 from torch.nn import functional
 
 import kgen
 from kgen.autotune import Workload
-from kgen.autotune.ahead import Job
-from kgen.autotune.operator import task_for
-from kgen.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD, OPERATORS
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operators_named
 
 # Logits, by the shapes that lie in memory and how they are viewed. Between them they reach every variant.
 VIEWS = {
@@ -72,14 +72,12 @@ def test_every_variant_of_both_passes(view, dtype):
 
 
 def test_the_views_reach_every_variant():
-    for operator in OPERATORS:
+    for operator in operators_named(["cross_entropy"]):
         reached = set()
         for shape, viewed in VIEWS.values():
             target = labels_for(x := viewed(torch.empty(shape, device=DEVICE)))
             rest = ("mean", x.dtype) if operator is CROSS_ENTROPY else (target.float(), randn(2))
-            reached |= {
-                candidate.variant for candidate in task_for(operator, (x, target, None, -100, *rest)).candidates
-            }
+            reached |= {candidate.variant for candidate in operator.task((x, target, None, -100, *rest)).candidates}
         assert reached == {variant.name for variant in operator.variants}
 
 
@@ -191,7 +189,7 @@ def test_bad_input_is_named(changes, error, words):
 
 
 def test_the_tuner_sees_one_wrong_row_behind_a_bfloat16_mean(monkeypatch):
-    monkeypatch.setattr("kgen.ops.cross_entropy.references.ELEMENTS_AT_ONCE", 1000)
+    monkeypatch.setattr("kgen.ops.cross_entropy.op.ELEMENTS_AT_ONCE", 1000)
     x, target, *rest = args = Job(CROSS_ENTROPY, Workload((2, 5, 1000), torch.bfloat16)).task().random_arguments()
     assert set(target.unique().tolist()) == {-100, 0, 1, 2, 3, 4}
     assert CROSS_ENTROPY.verify(args, CROSS_ENTROPY.reference(*args)) is None

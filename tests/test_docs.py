@@ -17,9 +17,9 @@ import kgen
 import kgen.autotune
 import kgen.templates
 from kgen import modes
-from kgen.autotune import compat, operator
+from kgen.autotune.operators import operator, registry
 from kgen.cli import main
-from kgen.ops import registry
+from kgen.runtime import compat
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,7 +27,7 @@ PAGES = {
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 # Where a command that has checked its arguments and planned its jobs starts to compile, time or probe the machine.
 SLOW_STEPS = [
-    "kgen.serving.dispatch.local_crews",
+    "kgen.serving.dispatch.local_pools",
     "kgen.serving.warming.warm",
     "kgen.bench.run.run_benchmark",
     "kgen.serving.health.examine",
@@ -67,9 +67,9 @@ def command_lines():
 def folder(tmp_path, monkeypatch):
     """A working directory with the files that the examples name. What they change in the process is undone."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    shutil.copy(ROOT / "kgen/autotune/hints.jsonl", tmp_path / "fleet.jsonl")
-    shutil.copy(ROOT / "kgen/autotune/hints.jsonl", tmp_path / "h100.jsonl")
-    for name in ("docs", "kgen/autotune"):
+    shutil.copy(ROOT / "kgen/autotune/tuner/hints.jsonl", tmp_path / "fleet.jsonl")
+    shutil.copy(ROOT / "kgen/autotune/tuner/hints.jsonl", tmp_path / "h100.jsonl")
+    for name in ("docs", "kgen/autotune/tuner"):
         (tmp_path / name).mkdir(parents=True)
     (tmp_path / "square.py.jinja").write_text(blocks("docs/templates.md", "jinja")[0])
     (tmp_path / "serving.toml").write_text(blocks("docs/workloads.md", "toml")[0])

@@ -13,7 +13,7 @@ from triton import Config
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kgen.autotune import autotune, heuristics, libentry
-from kgen.autotune.scratch import Copier
+from kgen.autotune.decorators.scratch import Copier
 
 either_entry = pytest.mark.parametrize("entry", [libentry(), lambda kernel: kernel], ids=["libentry", "bare"])
 

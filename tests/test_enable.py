@@ -14,16 +14,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import kgen
-from kgen.autotune import compat, timing
+from kgen.autotune.tuner import timing
 from kgen.cache.records import Filter
 from kgen.integrations import comparison, switch
+from kgen.runtime import compat
+from kgen.runtime.cache import BoundedCache
 
 sdpa = functional.scaled_dot_product_attention
 
 
 @pytest.fixture(autouse=True)
 def restored(monkeypatch):
-    monkeypatch.setattr(comparison, "_known", {})
+    monkeypatch.setattr(comparison, "_known", BoundedCache())
     yield
     kgen.disable()
 

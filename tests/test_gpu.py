@@ -2,6 +2,7 @@
 
 import sys
 
+import built_ins as family
 import pytest
 import torch
 import triton
@@ -9,7 +10,6 @@ from helpers import assert_accurate, forced, needs_gpu, python, randn
 from torch.profiler import ProfilerActivity, profile
 
 import kgen
-from kgen.ops.softmax import operators as family
 
 pytestmark = needs_gpu
 
@@ -118,7 +118,7 @@ def test_a_new_process_after_tune_neither_times_nor_compiles(tmp_path):
     python("-m", "kgen", "tune", "softmax", "--shape", "64x50257", "--dtype", "bf16", "--dtype", "fp32", env=env)
     script = """
 import torch, triton, kgen
-from kgen.autotune import tuning
+from kgen.autotune.tuner import tuning
 tuning.hold_contest = None
 from_disk = []
 triton.knobs.compilation.listener = lambda cache_hit, **rest: from_disk.append(cache_hit)

@@ -14,13 +14,14 @@ from triton import Config
 from user_operators import operator, twice, variant
 
 import kgen
-from kgen.autotune import Buffer, autotune, hints, libentry, serial
-from kgen.autotune.ahead import Job
-from kgen.autotune.contest import hold_contest
-from kgen.autotune.operator import task_for
+from kgen.autotune import Buffer, autotune, libentry
+from kgen.autotune.operators import serial
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operators
+from kgen.autotune.tuner import hints
+from kgen.autotune.tuner.contest import hold_contest
 from kgen.cache.export import read_export
 from kgen.cache.records import Filter
-from kgen.ops.registry import operators
 
 BLOCKS = 16, 32, 64, 128
 
@@ -127,7 +128,7 @@ def test_a_hint_that_has_become_wrong_loses(store):
         return operator("double", variant("wrong", FACTOR=3), variant("good"))
 
     with_a_fault()(randn(50))
-    old, wrong = store.get(1), task_for(with_a_fault(), [randn(50)]).candidates[0]
+    old, wrong = store.get(1), with_a_fault().task([randn(50)]).candidates[0]
     store.clear(Filter())
     store.save(replace(old, key=old.key._replace(source="old"), variant="wrong", config=wrong.config), [])
     with_a_fault()(randn(50))
@@ -153,7 +154,7 @@ def test_a_rank_that_finishes_second_adopts_the_first_ones_winner(store):
     first, second = doubler(), doubler()
     first(x := randn(50))
     edit(store, "id = id", 16)
-    choice = second._selector.tune(task_for(second, [x]), overwrite=False)
+    choice = second._selector.tune(second.task([x]), overwrite=False)
     assert (choice.record.id, choice.candidate.configs[0].kwargs["BLOCK"]) == (1, 16)
 
 
@@ -168,8 +169,8 @@ def test_a_search_finds_the_best_of_a_smooth_space_in_a_fraction_of_the_trials(m
             configs = {name: json.loads(name[1]) for name in runs}
             return {name: [1 + abs(one["A"] - 6) + abs(one["B"] - 3)] for name, one in configs.items()}
 
-    monkeypatch.setattr("kgen.autotune.task.Stopwatch", Bowl)
-    task = task_for(doubler(), [randn(5)])
+    monkeypatch.setattr("kgen.autotune.tuner.task.Stopwatch", Bowl)
+    task = doubler().task([randn(5)])
     task.candidates = [
         replace(task.candidates[0], configs=(Config({"A": a, "B": b}),)) for a in range(10) for b in range(10)
     ]
@@ -221,7 +222,7 @@ def test_a_first_call_during_capture_is_logged_and_later_tuned(store, contests):
 def test_the_shipped_hints_name_buckets_and_winners_of_todays_operators():
     records = [record for record, _ in read_export(hints.SHIPPED)]
     for record in records:
-        task = task_for(operators()[record.key.operator], serial.from_json(record.arguments))
+        task = operators()[record.key.operator].task(serial.from_json(record.arguments))
         assert task.bucket == record.key[:4] and record.variant in task.variant_names
     assert records
 
@@ -269,7 +270,7 @@ def test_a_config_that_jq_has_rewritten_is_a_hit(store, tmp_path, imported):
     kgen.configure(mode="strict")
     assert torch.equal(double()(x), 2 * x) and kgen.explain(double(), x).config["BLOCK"] == 64
     assert kgen.explain(double(), randn(500)).config["BLOCK"] == 64  # as a hint
-    assert task_for(double(), [x]).find("good", json.dumps(rewritten | {"STRAY": False})) is None
+    assert double().task([x]).find("good", json.dumps(rewritten | {"STRAY": False})) is None
 
 
 def test_the_order_of_keys_in_stored_arguments_does_not_matter():

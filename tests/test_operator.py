@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from built_ins import SOFTMAX
 from helpers import DEVICE, ON_GPU, ROOT, python, randn
 from small_kernels import BLOCKS, accumulate, by_blocks, double, double_strided
 from torch.autograd import forward_ad
@@ -9,11 +10,12 @@ from triton import Config
 from user_operators import describe
 
 import kgen
-from kgen.autotune import Buffer, Operator, Variant, autotune, compat, layouts, tuning
-from kgen.autotune.accuracy import Expectation
-from kgen.autotune.operator import task_for
+from kgen.autotune import Buffer, Operator, Variant, autotune
+from kgen.autotune.operators import layouts
+from kgen.autotune.tuner import tuning
+from kgen.autotune.tuner.accuracy import Expectation
 from kgen.cache.records import Filter
-from kgen.ops.softmax.checking import corners
+from kgen.runtime import compat
 
 
 def launch(problem, kernel):
@@ -67,11 +69,11 @@ def test_two_launches_share_a_zeroed_workspace_and_a_config():
 
 
 def test_a_full_table_of_plans_loses_only_its_oldest(monkeypatch):
-    monkeypatch.setattr("kgen.autotune.operator.MOST_PLANS", 3)
+    monkeypatch.setattr("kgen.runtime.cache.BoundedCache.MOST", 3)
     operator, kept = doubler(variant("right")), []
     for n in range(40, 46):
         operator(randn(n))
-        kept.append(list(operator._plans))
+        kept.append(list(operator._prepared))
     assert [len(keys) for keys in kept] == [1, 2, 3, 3, 3, 3] and kept[-1][:2] == kept[-2][1:]
 
 
@@ -124,7 +126,7 @@ def test_clear_losers_get_fewer_timings(monkeypatch, store):
         def sample(self, runs, repeats, reset):
             return {name: [times.setdefault(name, [12.0, 50.0, 10.0, 10.5][len(times) % 4])] * repeats for name in runs}
 
-    monkeypatch.setattr("kgen.autotune.task.Stopwatch", Scripted)
+    monkeypatch.setattr("kgen.autotune.tuner.task.Stopwatch", Scripted)
     doubler(variant("a"), variant("b"))(randn(100))
     assert [(t.variant, t.status, t.microseconds, t.note) for t in store.trials(store.get(1))] == [
         ("b", "won", 10.0, ""),
@@ -150,15 +152,15 @@ def test_the_check_is_relative_to_tiny_outputs(dtype):
 
 def test_a_large_input_is_checked_at_both_ends():
     x = torch.empty(3, 1001, 1000)
-    (first, _), (last, (output,)) = corners((x, 1, None, None, None), [x])
-    assert first[0].data_ptr() == x.data_ptr() and first[0].shape == last[0].shape == (1, 1001, 261)
+    (first, _), (last, (output,)) = SOFTMAX.sample((x, 1, None, None, None), [x])
+    assert first.input.data_ptr() == x.data_ptr() and first.input.shape == last.input.shape == (1, 1001, 261)
     assert output[-1, -1, -1].data_ptr() == x[-1, -1, -1].data_ptr()
 
 
 def test_configs_that_read_the_same_are_told_apart():
     hooks = [lambda args: args["x"].zero_(), lambda args: None]
     configs = [Config({"BLOCK": 64}, pre_hook=hook) for hook in hooks]
-    task = task_for(doubler(Variant("hooked", [autotune(configs, [])(double)], launch)), [randn(100)])
+    task = doubler(Variant("hooked", [autotune(configs, [])(double)], launch)).task([randn(100)])
     assert [task.find("hooked", candidate.config).configs[0].pre_hook for candidate in task.candidates] == hooks
 
 

@@ -19,8 +19,8 @@ from pair_helpers import (
 
 import kgen
 from kgen.autotune import Workload
-from kgen.autotune.ahead import Job
-from kgen.ops.pair_attention import OPERATORS
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operators_named
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS)
 
@@ -252,7 +252,7 @@ print(out.unique().item(), torch.autograd.grad(out.sum(), q)[0].unique().item())
     assert python("-c", script, env={"TRITON_INTERPRET": None}).stdout.split() == ["1.5", "1.5"]
 
 
-@pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
+@pytest.mark.parametrize("operator", operators_named(["pair_attention"]), ids=lambda operator: operator.name)
 def test_the_tuner_checks_corners_of_every_output(operator, monkeypatch):
     monkeypatch.setattr("kgen.ops.pair_attention.checking.SCORES_IN_A_CORNER", 256)
     task = Job(operator, Workload((1, 2, 2, 9, 13, 8), torch.float16, options={"gate": True})).task()
@@ -277,7 +277,7 @@ def test_the_error_is_at_most_twice_plain_torchs(dtype, length, size):
 
 
 @needs_gpu
-@pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
+@pytest.mark.parametrize("operator", operators_named(["pair_attention"]), ids=lambda operator: operator.name)
 @pytest.mark.parametrize("size, dtype", [(8, torch.bfloat16), (32, torch.float16), (64, torch.bfloat16)], ids=str)
 def test_every_candidate_is_right_and_repeats_with_many_blocks_for_each_processor(operator, size, dtype):
     task = Job(operator, Workload((2, 67, 3, 301, 203, size), dtype, options={"gate": True})).task()

@@ -38,7 +38,7 @@ def test_imports_go_one_way(part):
 def test_a_first_call_imports_nothing_slow():
     script = """
 import sys, torch, kgen
-from kgen.autotune import compat
+from kgen.runtime import compat
 compat.deterministic, q = lambda: True, torch.ones(1, 1, 2, 8)
 kgen.attention(q, q, q), kgen.softmax(q), kgen.rms_norm(q, 8), kgen.quantize_float8(q), kgen.sample(q[0, 0])
 kgen.cross_entropy(q, q.argmax(1))

@@ -1,12 +1,10 @@
 """Random shapes, strides, dims, dtypes and special values, on a random candidate."""
 
+import built_ins as family
 import torch
 from helpers import DEVICE, FLOATS, assert_accurate
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-
-from kgen.autotune.operator import task_for
-from kgen.ops.softmax import operators as family
 
 quick = settings(
     max_examples=30, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -37,7 +35,7 @@ def views(draw, shape, dtype, special=False):
 
 
 def run_any_candidate(data, operator, *args):
-    task = task_for(operator, args)
+    task = operator.task(args)
     return task.plan(task.candidates[data.draw(st.integers(0, len(task.candidates) - 1))])(args)
 
 

@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import kgen
-from kgen.autotune import compat
-from kgen.ops.registry import operators
+from kgen import modes
+from kgen.autotune.operators.registry import operators
+from kgen.runtime import compat
 
 
 def as_heads(x):
@@ -243,7 +244,8 @@ def test_a_second_derivative_is_right_or_refused(name):
             second(CALLS[name])
     else:
         found = second(CALLS[name])
-        with mock.patch("kgen.ops.library.TorchOp.__call__", lambda op, *args: op._in_torch(*args)):
+        with mock.patch("kgen.autotune.operators.operator.goes_to_torch", lambda device: True):
+            modes.forget_guesses()
             torch.testing.assert_close(found, second(CALLS[name]), rtol=1e-4, atol=1e-4)
 
 

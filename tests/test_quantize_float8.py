@@ -6,12 +6,13 @@ from unittest import mock
 import pytest
 import torch
 from attention_helpers import DTYPES
+from built_ins import QUANTIZE_FLOAT8
 from helpers import DEVICE, ON_GPU, ROOT, forced, needs_gpu, python, randn
 
 import kgen
-from kgen.autotune import Workload, device
-from kgen.autotune.ahead import Job
-from kgen.ops.quantize_float8 import QUANTIZE_FLOAT8
+from kgen.autotune import Workload
+from kgen.autotune.operators.jobs import Job
+from kgen.runtime import device
 
 E4M3, E5M2 = FORMATS = torch.float8_e4m3fn, torch.float8_e5m2
 # With their dims. Between them they reach every variant.

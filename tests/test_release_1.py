@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_map
 
 import kgen
 from kgen.autotune import Workload
-from kgen.autotune.ahead import Job, StoredCall
+from kgen.autotune.operators.jobs import Job, StoredCall
+from kgen.autotune.operators.registry import operator_named
 from kgen.cache.export import read_export
 from kgen.cache.records import Filter
 from kgen.cache.store import Store
-from kgen.ops.registry import operator_named
 
 DATA = ROOT / "tests/data/release_1"
 INTERFACE = json.loads((DATA / "interface.json").read_text())
@@ -25,16 +25,18 @@ RECORDS, TRIALS = 122, 122
 HINTS_SCRIPT = """
 import json, pathlib, sys, torch
 from triton.backends.compiler import GPUTarget
-from kgen.autotune import ahead, compat, hints
+from kgen.autotune.operators import jobs
+from kgen.runtime import compat, compiler
+from kgen.autotune.tuner import hints
 from kgen.cache.records import Filter
 from kgen.cache.store import Store
-from kgen.ops.registry import operator_named
+from kgen.autotune.operators.registry import operator_named
 
 if not compat.INTERPRETING:
-    compat.CompileOnlyDriver(GPUTarget("cuda", 90, 32)).activate()
+    compiler.CompileOnlyDriver(GPUTarget("cuda", 90, 32)).activate()
 for record in Store(pathlib.Path(sys.argv[1])).records(Filter(gpu=sys.argv[2])):
     if record.arguments:
-        job = ahead.Job(operator_named(record.key.operator), ahead.StoredCall(record.arguments, record.tuned_on))
+        job = jobs.Job(operator_named(record.key.operator), jobs.StoredCall(record.arguments, record.tuned_on))
         task = job.task(torch.device("cpu"))
         task.key = task.key._replace(capability=record.key.capability)
         served = [candidate.name for hint, candidate in hints.hints_for(task, [record]) if hint.id == record.id]

@@ -4,14 +4,14 @@ import re
 import pytest
 import torch
 from attention_helpers import DTYPES, assert_close, rounding_step
+from built_ins import RMS_NORM, RMS_NORM_BACKWARD
 from helpers import DEVICE, ON_GPU, assert_accurate, forced, needs_gpu, python, randn
 from torch.nn import functional
 
 import kgen
 from kgen.autotune import Workload
-from kgen.autotune.ahead import Job
-from kgen.autotune.operator import task_for
-from kgen.ops.rms_norm import OPERATORS, RMS_NORM, RMS_NORM_BACKWARD
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operators_named
 
 EPS = 1e-5
 # Inputs, by the shapes that lie in memory and how they are viewed. Between them they reach every variant.
@@ -78,12 +78,12 @@ def test_every_variant_of_both_passes(view, dtype):
 
 
 def test_the_views_reach_every_variant():
-    for operator in OPERATORS:
+    for operator in operators_named(["rms_norm"]):
         reached = set()
         for shape, viewed in VIEWS.values():
             x = viewed(torch.empty(shape, device=DEVICE))
             args = (x, x.shape[-1:], None, EPS, None, False, x, False)[: 6 if operator is RMS_NORM else 8]
-            reached |= {candidate.variant for candidate in task_for(operator, args).candidates}
+            reached |= {candidate.variant for candidate in operator.task(args).candidates}
         assert reached == {variant.name for variant in operator.variants}
 
 
@@ -168,7 +168,7 @@ def test_bad_input_is_named(arguments, error, message):
 
 
 def test_the_tuner_checks_the_weights_gradient_of_an_input_too_large_to_check_whole(monkeypatch):
-    monkeypatch.setattr("kgen.ops.rows.corners.ELEMENTS_IN_A_CORNER", 64)
+    monkeypatch.setattr("kgen.rows.corners.ELEMENTS_IN_A_CORNER", 64)
     task = Job(RMS_NORM_BACKWARD, Workload((9, 32), torch.bfloat16)).task()
     testbed = task.testbed(seed=0)
     run = testbed.runner(task.candidates[0])

@@ -5,10 +5,11 @@ import numpy
 import pytest
 import torch
 from attention_helpers import DTYPES
+from built_ins import SAMPLE
 from helpers import DEVICE, ON_GPU, ROOT, forced, needs_gpu, randn
 
 import kgen
-from kgen.ops.sample import SAMPLE, references
+from kgen.ops.sample import references
 
 INF, NAN = math.inf, math.nan
 DRAWS = 200_000 if ON_GPU else 48

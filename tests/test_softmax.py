@@ -8,10 +8,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import kgen
 from kgen.autotune import Buffer
-from kgen.autotune.contest import hold_contest
-from kgen.autotune.operator import task_for
-from kgen.autotune.operator_task import OperatorTask
-from kgen.ops.registry import operator_named
+from kgen.autotune.operators.registry import operator_named
+from kgen.autotune.operators.task import OperatorTask
+from kgen.autotune.tuner.contest import hold_contest
 
 NAMES = ["softmax", "log_softmax", "logsumexp"]
 each_function = pytest.mark.parametrize("name", NAMES)
@@ -164,7 +163,7 @@ def test_second_derivative(name, deterministic):
 @pytest.mark.parametrize("name", ["softmax.backward", "log_softmax.backward"])
 def test_a_constant_incoming_gradient_rejects_no_candidate(name, n, dtype):
     y, dy = randn(1, n, dtype=dtype), randn(1, 1, dtype=dtype).expand(1, n)
-    trials = hold_contest(task_for(operator_named(name), (y, dy, -1, dtype)))
+    trials = hold_contest(operator_named(name).task((y, dy, -1, dtype)))
     assert {trial.status for trial in trials} <= {"won", "lost", "dropped"}
 
 
@@ -218,7 +217,10 @@ def test_a_slice_is_tuned_without_its_gaps():
 
 
 def test_forward_mode_is_refused_and_not_dropped():
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+    with (
+        torch.autograd.forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="softmax has no forward-mode derivative"),
+    ):
         kgen.softmax(torch.autograd.forward_ad.make_dual(randn(3, 40), randn(3, 40)))
 
 
@@ -238,7 +240,7 @@ def test_inference_mode_and_parameters():
         (lambda x: kgen.softmax(x.long()), TypeError, "torch.int64"),
         (lambda x: kgen.softmax(x, 1, torch.int32), TypeError, "torch.int32"),
         (lambda x: kgen.softmax(x, 1, "fp16"), TypeError, "dtype must be a torch.dtype"),
-        (lambda x: kgen.softmax([1.0]), TypeError, "takes a tensor, not list"),
+        (lambda x: kgen.softmax([1.0]), TypeError, "input must be a tensor, not list"),
         (lambda x: kgen.softmax(x.to_sparse()), TypeError, "dense"),
         (lambda x: kgen.softmax(x, scale=x), TypeError, "scale must be a number"),
         (lambda x: kgen.softmax(x, mask=x[:, :3]), ValueError, r"\[3, 3\] does not broadcast"),

@@ -1,15 +1,14 @@
 """Every variant of the softmax family, forced, in every dtype."""
 
+import built_ins as family
 import pytest
 import torch
 from helpers import DEVICE, FLOATS, ON_GPU, RAGGED, RAGGED_ON_GPU, assert_accurate, forced, needs_gpu, randn
 
 from kgen.autotune import Buffer, Workload
-from kgen.autotune.ahead import Job
-from kgen.autotune.operator import task_for
-from kgen.ops.registry import operators
-from kgen.ops.rows import variants
-from kgen.ops.softmax import operators as family
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operators
+from kgen.rows import variants
 
 INF, NAN = torch.inf, torch.nan
 
@@ -17,7 +16,9 @@ SHAPES = RAGGED + RAGGED_ON_GPU * ON_GPU
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("name", [operator.name for operator in family.OPERATORS])
+@pytest.mark.parametrize(
+    "name", [operator.name for operator in operators_named(["softmax", "log_softmax", "logsumexp"])]
+)
 def test_every_variant_matches_the_reference(name, dtype):
     operator, ran = operators()[name], set()
     for shape, dim in SHAPES:
@@ -91,7 +92,7 @@ def test_a_shared_row_that_runs_out_of_patience_does_the_work_itself(monkeypatch
 
 
 def shared_plan(x):
-    task = task_for(family.SOFTMAX, (x, -1, None, None, None))
+    task = family.SOFTMAX.task((x, -1, None, None, None))
     plan = task.plan(next(candidate for candidate in task.candidates if "shared" in candidate.variant))
     return lambda: plan((x, -1, None, None, None))
 

@@ -7,7 +7,7 @@ import torch
 from click.testing import CliRunner
 from helpers import ROOT, python
 
-from kgen.autotune.ahead import Job
+from kgen.autotune.operators.jobs import Job
 from kgen.cli import main
 from kgen.templates import load
 

@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
+from built_ins import ATTENTION
 from helpers import DEVICE, ON_GPU, python
 
 import kgen
-from kgen.autotune import compat
-from kgen.ops.attention import ATTENTION
+from kgen.runtime import compat
 
 transformers = pytest.importorskip("transformers")
 

@@ -56,23 +56,23 @@ def test_a_job_that_cannot_be_tuned_does_not_stop_the_others(store):
 
 
 def test_a_budget_stops_the_run_and_keeps_what_it_has(store):
-    from kgen.autotune.ahead import Job
-    from kgen.ops import registry
-    from kgen.serving.dispatch import dispatch, local_crews
+    from kgen.autotune.operators import registry
+    from kgen.autotune.operators.jobs import Job
+    from kgen.serving.dispatch import dispatch, local_pools
 
     registry.include(str(IMPORT[1]))
     try:
-        sticky, crews = registry.operator_named("sticky"), local_crews(registry.portable_finder(), 1000, 1)
+        sticky, pools = registry.operator_named("sticky"), local_pools(registry.portable_finder(), 1000, 1)
     finally:
         registry._included.clear()
         registry.operators.cache_clear()
     quick, endless = (Job(sticky, workload) for workload in sticky.workloads)
     try:
-        assert len(list(dispatch([quick], crews, store, force=False, deadline=None))) == len(crews)
-        assert list(dispatch([endless], crews, store, force=False, deadline=time.monotonic() + 1)) == []
+        assert len(list(dispatch([quick], pools, store, force=False, deadline=None))) == len(pools)
+        assert list(dispatch([endless], pools, store, force=False, deadline=time.monotonic() + 1)) == []
     finally:
-        for (seat,) in crews.values():
-            seat.stop()
+        for (worker,) in pools.values():
+            worker.stop()
     assert {record.key.sizes for record in store.records(Filter())} == {"n=16"}
     assert "budget ran out with 2 left" in kgen("tune", "sticky", "--budget", "1s", *IMPORT).stdout
 
@@ -144,7 +144,7 @@ def test_ray_retries_a_lost_workers_job_and_fills_one_database(cluster, store, t
 )
 def test_a_cluster_with_no_gpu_up_is_named_and_can_be_asked_for_one(gpus_up, interpret, gpus_asked, words, monkeypatch):
     ray = pytest.importorskip("ray")
-    from kgen.ops.registry import operators
+    from kgen.autotune.operators.registry import operators
 
     operators()  # Triton reads the variable as it loads
     # The GPUs go away after the first look, as idle nodes do.

@@ -9,8 +9,8 @@ from helpers import ROOT
 
 import kgen
 from kgen.autotune import Workload
-from kgen.autotune.ahead import Job
-from kgen.ops.registry import operator_named
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operator_named
 from kgen.serving import workload_file
 from kgen.serving.model_config import model_workloads
 from kgen.serving.workload_file import read_workloads

@@ -1,15 +1,20 @@
-"""Decorators that tune a Triton kernel, and the classes that declare an operator."""
+"""Decorators that tune a Triton kernel, and the classes that define an operator."""
 
-from kgen.autotune.autotuner import Autotuner, autotune
-from kgen.autotune.buffer import Buffer
-from kgen.autotune.declaration import Problem, Variant, Workload
-from kgen.autotune.entry import LibEntry, libentry
-from kgen.autotune.layers import Heuristics, heuristics
-from kgen.autotune.operator import Operator
+from kgen.autotune.decorators.autotuner import Autotuner, autotune
+from kgen.autotune.decorators.layers import Heuristics, heuristics
+from kgen.autotune.decorators.libentry import LibEntry, libentry
+from kgen.autotune.operators.conformance import check_operator
+from kgen.autotune.operators.declaration import Problem, Variant, Workload
+from kgen.autotune.operators.definition import Definition
+from kgen.autotune.operators.operator import Operator
+from kgen.autotune.operators.wrapper import wrapper
+from kgen.runtime.buffer import Buffer
+from kgen.runtime.device import current_gpu
 
 __all__ = [
     "Autotuner",
     "Buffer",
+    "Definition",
     "Heuristics",
     "LibEntry",
     "Operator",
@@ -17,6 +22,9 @@ __all__ = [
     "Variant",
     "Workload",
     "autotune",
+    "check_operator",
+    "current_gpu",
     "heuristics",
     "libentry",
+    "wrapper",
 ]

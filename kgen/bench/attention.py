@@ -1,4 +1,4 @@
-"""The lineups of attention. Its backward pass is timed with the forward one, through autograd, as in training."""
+"""The benchmarks of attention. Its backward pass is timed with the forward one, through autograd, as in training."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,8 +15,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kgen
 from kgen.autotune import Workload
-from kgen.bench.lineup import Judge, Lineup, Peer, Run, Verdict, compiled, copy_of, judge_by_errors
+from kgen.bench.benchmark import Benchmark, Judge, Peer, Run, Verdict, compiled, copy_of, judge_by_errors
 from kgen.ops.attention import references
+from kgen.ops.attention.op import Attention
 from kgen.ops.attention.options import Options
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -133,7 +134,7 @@ def _exact(args: Sequence[Any]) -> list[Tensor]:
     step, outs = max(1, SCORES_AT_ONCE // (q.shape[1] * k.shape[2])), []
     for start in range(0, q.shape[2], step):
         queries = slice(start, start + step)
-        out = references.forward(q, k, v, *fixed, options, references.Region(queries=queries))[0]
+        out = references.forward(Attention(q, k, v, *fixed, options), references.Region(queries=queries))[0]
         if len(args) > 7:
             out.backward(_last_group(args[7], kv_heads)[:, :, queries].double())
         outs.append(out.detach())
@@ -155,7 +156,7 @@ def _topic(workload: Workload) -> str:
     return "decoding" if workload.shape[-3] == 1 and len(workload.shape) == 6 else "prefill"
 
 
-def _lineup(topic: Callable[[Workload], str]) -> Lineup:
+def _benchmark(topic: Callable[[Workload], str]) -> Benchmark:
     def ours(*args: Any) -> Any:
         return _timed(_kgen, *args)
 
@@ -166,7 +167,7 @@ def _lineup(topic: Callable[[Workload], str]) -> Lineup:
         "efficient": SDPBackend.EFFICIENT_ATTENTION,
     }
     peers = {name: Peer(partial(_timed, partial(_sdpa, backend))) for name, backend in backends.items()}
-    return Lineup(
+    return Benchmark(
         ours=ours,
         limit=_limit,
         peers=peers | {"Flex": Peer(partial(_timed, _flex), compiles_ahead=True)},
@@ -177,7 +178,7 @@ def _lineup(topic: Callable[[Workload], str]) -> Lineup:
     )
 
 
-LINEUPS = {
-    "attention": _lineup(_topic),
-    "attention.backward": _lineup(lambda workload: f"{_topic(workload)}, timed with the forward pass"),
+BENCHMARKS = {
+    "attention": _benchmark(_topic),
+    "attention.backward": _benchmark(lambda workload: f"{_topic(workload)}, timed with the forward pass"),
 }

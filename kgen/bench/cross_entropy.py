@@ -1,4 +1,4 @@
-"""The lineups of cross-entropy. Its backward pass is timed with the forward one, through autograd, as in training."""
+"""The benchmarks of cross-entropy. Its backward pass is timed with the forward one, as in training."""
 
 import importlib
 from collections.abc import Callable
@@ -11,9 +11,10 @@ from torch.nn.functional import cross_entropy
 
 import kgen
 from kgen.autotune import Workload
-from kgen.autotune.accuracy import as_tuple
-from kgen.autotune.buffer import broadcast_strides, buffer_of
-from kgen.bench.lineup import Judge, Lineup, Peer, Run, compiled, copy_of, judge_by_errors
+from kgen.autotune.tuner.accuracy import as_tuple
+from kgen.bench.benchmark import Benchmark, Judge, Peer, Run, compiled, copy_of, judge_by_errors
+from kgen.runtime.buffer import buffer_of
+from kgen.strides import broadcast_strides
 
 Loss = Callable[..., Tensor]
 """Takes the logits, the labels and the classes' weights."""
@@ -77,11 +78,11 @@ def _judge(x: Tensor, target: Tensor, weight: Any, *options: Any) -> Judge:
     return judge_by_errors(exact, last_part, x.dtype)
 
 
-def _lineup(topic: str) -> Lineup:
+def _benchmark(topic: str) -> Benchmark:
     def ours(*args: Any) -> Any:
         return _timed(_kgen, *args)
 
-    return Lineup(
+    return Benchmark(
         ours=ours,
         limit=_limit,
         peers={
@@ -96,4 +97,4 @@ def _lineup(topic: str) -> Lineup:
     )
 
 
-LINEUPS = {"cross_entropy": _lineup(""), "cross_entropy.backward": _lineup("timed with the forward pass")}
+BENCHMARKS = {"cross_entropy": _benchmark(""), "cross_entropy.backward": _benchmark("timed with the forward pass")}

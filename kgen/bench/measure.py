@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from kgen.autotune import Workload
-from kgen.autotune.ahead import Job
-from kgen.autotune.contest import describe_error
-from kgen.autotune.timing import Stopwatch
-from kgen.bench.lineup import Judge, Lineup, Run
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.tuner.contest import describe_error
+from kgen.autotune.tuner.timing import Stopwatch
+from kgen.bench.benchmark import Benchmark, Judge, Run
 from kgen.bench.results import Case
 
 # Fewer, if they would take longer than this.
@@ -23,17 +23,17 @@ PEER_SLACK = 8
 HOST_CALLS, HOST_SECONDS, HOST_REPEATS = 300, 0.01, 31
 
 
-def measure(job: Job, lineup: Lineup) -> Case:
+def measure(job: Job, benchmark: Benchmark) -> Case:
     variant = job.tune().candidate.variant
     task = job.task()
     args, stopwatch = task.random_arguments(), Stopwatch(task.device)
     if isinstance(job.workload, Workload):
-        lineup.condition(job.workload, *args)
-    kgen, judge = lineup.ours(*args), lineup.judge(*args)
+        benchmark.condition(job.workload, *args)
+    kgen, judge = benchmark.ours(*args), benchmark.judge(*args)
     if (verdict := judge(kgen(), 1)).fault:
         raise RuntimeError(f"kgen's {job.operator.name} is wrong on {job.workload}: {verdict.fault}")
-    peers, notes, errors = _working_peers(lineup, judge, args)
-    limit_name, limit_run = lineup.limit(*args)
+    peers, notes, errors = _working_peers(benchmark, judge, args)
+    limit_name, limit_run = benchmark.limit(*args)
     limit_run()
 
     runs = {"kgen": kgen, limit_name: limit_run, **peers}
@@ -45,7 +45,7 @@ def measure(job: Job, lineup: Lineup) -> Case:
     medians = {name: median(samples) for name, samples in timings.items()}
     return Case(
         operator=job.operator.name,
-        topic=lineup.topic(job.workload) if isinstance(job.workload, Workload) else "",
+        topic=benchmark.topic(job.workload) if isinstance(job.workload, Workload) else "",
         workload=str(job.workload),
         input_bytes=next(arg.nbytes for arg in args if torch.is_tensor(arg)),
         variant=variant,
@@ -56,14 +56,19 @@ def measure(job: Job, lineup: Lineup) -> Case:
         notes=notes,
         errors={"kgen": dict(verdict.errors), **errors} if verdict.errors else {},
         extra_bytes=_memory(kgen).extra if stopwatch.on_gpu else 0,
-        peak_bytes=_peaks(lineup.inputs(*args), {"kgen": kgen, **peers}) if stopwatch.on_gpu and lineup.inputs else {},
+        peak_bytes=_peaks(benchmark.inputs(*args), {"kgen": kgen, **peers})
+        if stopwatch.on_gpu and benchmark.inputs
+        else {},
     )
 
 
-def host_times(job: Job, lineup: Lineup) -> dict[str, float]:
+def host_times(job: Job, benchmark: Benchmark) -> dict[str, float]:
     """Microseconds that the host spends on a call, on an input so small that the GPU keeps up."""
     args = job.task().random_arguments()
-    runs: Mapping[str, Run] = {"kgen": lineup.ours(*args), **_working_peers(lineup, lineup.judge(*args), args)[0]}
+    runs: Mapping[str, Run] = {
+        "kgen": benchmark.ours(*args),
+        **_working_peers(benchmark, benchmark.judge(*args), args)[0],
+    }
     runs["kgen"]()
     timings: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(HOST_REPEATS):
@@ -78,10 +83,10 @@ def host_times(job: Job, lineup: Lineup) -> dict[str, float]:
 
 
 def _working_peers(
-    lineup: Lineup, judge: Judge, args: list[Any]
+    benchmark: Benchmark, judge: Judge, args: list[Any]
 ) -> tuple[dict[str, Run], dict[str, str], dict[str, dict[str, float]]]:
     runs, notes, errors = {}, {}, {}
-    for name, peer in lineup.peers.items():
+    for name, peer in benchmark.peers.items():
         try:
             if not peer.is_installed:
                 notes[name] = "absent"

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import kgen
-from kgen.autotune.compat import INTERPRETING
-from kgen.autotune.device import default_device
 from kgen.bench.results import ModelCase
 from kgen.bench.sample import by_sorting
+from kgen.runtime.compat import INTERPRETING
+from kgen.runtime.device import default_device
 
 Step = Callable[[], object]
 Case = tuple[Any, Callable[[bool], Step]]

@@ -1,4 +1,4 @@
-"""The lineups of pair attention. Its backward pass, the bias's gradient included, is timed with the forward one."""
+"""The benchmarks of pair attention. Its backward pass, the bias's gradient included, is timed with the forward one."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -11,8 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kgen
 from kgen.autotune import Workload
-from kgen.bench.lineup import Judge, Lineup, Peer, Run, copy_of, judge_by_errors
-from kgen.ops.pair_attention import references, workloads
+from kgen.bench.benchmark import Benchmark, Judge, Peer, Run, copy_of, judge_by_errors
+from kgen.ops.pair_attention import workloads
+from kgen.ops.pair_attention.op import PairAttention
 
 Attend = Callable[..., Tensor]
 """Takes query, key, value, bias, mask and gate."""
@@ -88,7 +89,7 @@ def _exact(args: Sequence[Any]) -> dict[str, Tensor]:
     rows, outs = max(1, SCORES_AT_ONCE // (args[0].shape[-2] * args[1].shape[-2])), []
     for start in range(0, args[0].shape[1], rows):
         part = [t if t is None or t.shape[1] == 1 else t[:, start : start + rows] for t in tensors]
-        out = references.forward(*part, args[6])[0]  # type: ignore[call-arg]
+        out = PairAttention.operator.reference(*part, args[6])[0]
         if len(args) > 7:
             out.backward(_last_head(args[7])[:, start : start + rows].double())
         outs.append(out.detach())
@@ -108,8 +109,8 @@ def _topic(suffix: str, workload: Workload) -> str:
     return next((name for name, shapes in special.items() if workload.shape in shapes), "Evoformer") + suffix
 
 
-def _lineup(suffix: str) -> Lineup:
-    return Lineup(
+def _benchmark(suffix: str) -> Benchmark:
+    return Benchmark(
         ours=partial(_timed, kgen.pair_attention),
         limit=_limit,
         peers={
@@ -125,4 +126,4 @@ def _lineup(suffix: str) -> Lineup:
     )
 
 
-LINEUPS = {"pair_attention": _lineup(""), "pair_attention.backward": _lineup(", timed with the forward pass")}
+BENCHMARKS = {"pair_attention": _benchmark(""), "pair_attention.backward": _benchmark(", timed with the forward pass")}

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from kgen.bench.results import Report, limit_names
+from kgen.bench.results import Results, limit_names
 
 PEER_STYLES = [("s", "#E69F00"), ("^", "#009E73"), ("D", "#CC79A7"), ("v", "#777777"), ("o", "#0072B2")]
 
 
-def draw(report: Report, path: Path) -> None:
+def draw(report: Results, path: Path) -> None:
     groups = [report.cases_of(summary) for summary in report.summaries]
     figure = Figure(figsize=(9, 0.23 * len(report.cases) + 1.1 * len(groups) + 0.4), layout="constrained")
     figure.suptitle(f"{report.gpu}: further right is faster")

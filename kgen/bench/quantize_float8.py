@@ -1,4 +1,4 @@
-"""The lineup of float8 scaling."""
+"""The benchmark of float8 scaling."""
 
 from functools import partial
 from typing import Any
@@ -8,14 +8,14 @@ from torch import Tensor
 
 import kgen
 from kgen.autotune import Workload
-from kgen.bench.lineup import Judge, Lineup, Peer, Run, Verdict, compiled, copy_of
-from kgen.ops.quantize_float8 import references
+from kgen.bench.benchmark import Benchmark, Judge, Peer, Run, Verdict, compiled, copy_of
+from kgen.ops.quantize_float8.op import LEAST_AMAX, QuantizeFloat8
 
 
 def _torch(x: Tensor, dtype: torch.dtype, dim: int | None, power_of_2: bool) -> tuple[Tensor, Tensor]:
     largest = torch.finfo(dtype).max
     peak = x.abs().max() if dim is None else x.abs().amax(dim, keepdim=True)
-    scale = (largest / peak.double().clamp(min=references.LEAST_AMAX)).float()
+    scale = (largest / peak.double().clamp(min=LEAST_AMAX)).float()
     scale = scale.log2().floor().exp2() if power_of_2 else scale
     return (x.float() * scale).clamp(-largest, largest).to(dtype), scale
 
@@ -29,15 +29,15 @@ def _judge(x: Tensor, dtype: torch.dtype, *options: Any) -> Judge:
 
     def judge(result: Any, slack: float) -> Verdict:
         if slack == 1:
-            return Verdict(references.fault((x, dtype, *options), result))
+            return Verdict(QuantizeFloat8(x, dtype, *options).verify(*result))
         is_near = (result[0].float() / result[1] - x).abs().mean() <= torch.finfo(dtype).eps * x.abs().mean()
         return Verdict(None if is_near else "q / scale is far from the input")
 
     return judge
 
 
-LINEUPS = {
-    "quantize_float8": Lineup(
+BENCHMARKS = {
+    "quantize_float8": Benchmark(
         ours=lambda *args: partial(kgen.quantize_float8, *args),
         limit=lambda x, *options: copy_of(x.nbytes + x.numel(), x.device),
         peers={

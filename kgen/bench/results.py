@@ -96,7 +96,7 @@ class ModelCase:
 
 
 @dataclass(frozen=True)
-class Report:
+class Results:
     gpu: str
     versions: dict[str, str]
     cases: list[Case]

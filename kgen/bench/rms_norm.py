@@ -1,4 +1,4 @@
-"""The lineups of RMSNorm. Its backward pass is timed with the forward one, through autograd, as in training."""
+"""The benchmarks of RMSNorm. Its backward pass is timed with the forward one, through autograd, as in training."""
 
 import importlib
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from torch.nn.functional import rms_norm
 
 import kgen
 from kgen.autotune import Workload
-from kgen.autotune.accuracy import as_tuple
-from kgen.bench.lineup import Judge, Lineup, Peer, Run, compiled, copy_of, judge_by_errors
-from kgen.ops.rms_norm.operators import TOKENS
+from kgen.autotune.tuner.accuracy import as_tuple
+from kgen.bench.benchmark import Benchmark, Judge, Peer, Run, compiled, copy_of, judge_by_errors
+from kgen.ops.rms_norm.op import TOKENS
 
 Normalise = Callable[[Tensor, Any, Any], Any]
 """Takes the input, the weight and the residual."""
@@ -85,11 +85,11 @@ def _judge(*args: Any) -> Judge:
     return judge_by_errors(exact, last_rows, args[0].dtype)
 
 
-def _lineup(suffix: str) -> Lineup:
+def _benchmark(suffix: str) -> Benchmark:
     def ours(*args: Any) -> Any:
         return _timed(_kgen, *args)
 
-    return Lineup(
+    return Benchmark(
         ours=ours,
         limit=_limit,
         peers={
@@ -104,4 +104,4 @@ def _lineup(suffix: str) -> Lineup:
     )
 
 
-LINEUPS = {"rms_norm": _lineup(""), "rms_norm.backward": _lineup(", timed with the forward pass")}
+BENCHMARKS = {"rms_norm": _benchmark(""), "rms_norm.backward": _benchmark(", timed with the forward pass")}

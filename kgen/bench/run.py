@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from kgen.autotune import Operator, Workload
-from kgen.autotune.ahead import Job, in_processes, precompile, worth_processes
-from kgen.autotune.compat import INTERPRETING
-from kgen.autotune.device import default_device, identify
+from kgen.autotune.operators.jobs import Job, in_processes, precompile, worth_processes
+from kgen.autotune.operators.registry import portable_finder
 from kgen.bench import attention, cross_entropy, pair_attention, quantize_float8, rms_norm, sample, softmax
-from kgen.bench.lineup import Lineup, usual_lineup
+from kgen.bench.benchmark import Benchmark, default_benchmark
 from kgen.bench.measure import host_times, measure
-from kgen.bench.results import Report, summarise
-from kgen.ops.registry import portable_finder
+from kgen.bench.results import Results, summarise
+from kgen.runtime.compat import INTERPRETING
+from kgen.runtime.device import default_device, identify
 
 _FAMILIES = softmax, cross_entropy, attention, pair_attention, rms_norm, quantize_float8, sample
-LINEUPS = {name: lineup for family in _FAMILIES for name, lineup in family.LINEUPS.items()}
+BENCHMARKS = {name: benchmark for family in _FAMILIES for name, benchmark in family.BENCHMARKS.items()}
 # What a warming process may take: its CUDA context, and several tensors of the largest input's size.
 CONTEXT_BYTES, TENSORS_PER_PROCESS = 1 << 30, 3
 
@@ -28,31 +28,33 @@ Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
 """Shows progress through so many steps, under a label."""
 
 
-def lineup_of(operator: Operator) -> Lineup:
-    return LINEUPS.get(operator.name) or usual_lineup(operator)
+def benchmark_of(operator: Operator) -> Benchmark:
+    return BENCHMARKS.get(operator.name) or default_benchmark(operator)
 
 
-def run_benchmark(jobs: Sequence[Job], track: Track, *, with_models: bool = False) -> Report:
+def run_benchmark(jobs: Sequence[Job], track: Track, *, with_models: bool = False) -> Results:
     operators = dict.fromkeys(job.operator for job in jobs)
-    host_jobs = [Job(one, work) for one in operators if not INTERPRETING and (work := lineup_of(one).host_workload)]
+    host_jobs = [Job(one, work) for one in operators if not INTERPRETING and (work := benchmark_of(one).host_workload)]
     untuned = [job for job in (*jobs, *host_jobs) if not job.is_tuned()]
     list(track(precompile(untuned, portable_finder()), len(untuned), "Compiling kgen"))
     cold = [
-        job for job in (*jobs, *host_jobs) if any(one.compiles_ahead for one in lineup_of(job.operator).peers.values())
+        job
+        for job in (*jobs, *host_jobs)
+        if any(one.compiles_ahead for one in benchmark_of(job.operator).peers.values())
     ]
     list(track(_warm_peers(cold), len(cold), "Compiling peers"))
-    cases = [measure(job, lineup_of(job.operator)) for job in track(jobs, len(jobs), "Measuring")]
+    cases = [measure(job, benchmark_of(job.operator)) for job in track(jobs, len(jobs), "Measuring")]
     packages = [
         "torch",
         "triton",
-        *(peer.package for operator in operators for peer in lineup_of(operator).peers.values()),
+        *(peer.package for operator in operators for peer in benchmark_of(operator).peers.values()),
     ]
-    report = Report(
+    report = Results(
         gpu=identify(default_device()).name,
         versions=_versions(packages),
         cases=cases,
         summaries=summarise(cases),
-        host_microseconds={job.operator.name: host_times(job, lineup_of(job.operator)) for job in host_jobs},
+        host_microseconds={job.operator.name: host_times(job, benchmark_of(job.operator)) for job in host_jobs},
     )
     if not with_models:
         return report
@@ -87,7 +89,7 @@ def _warm(find_operator: Callable[[str], Operator], name: str, workload: Workloa
     config.compile_threads = 1  # this process is already one of many
     job = Job(find_operator(name), workload)
     args = job.task().random_arguments()
-    for peer in lineup_of(job.operator).peers.values():
+    for peer in benchmark_of(job.operator).peers.values():
         with suppress(Exception):
             if peer.compiles_ahead and peer.is_installed and (run := peer.prepare(*args)):
                 run()

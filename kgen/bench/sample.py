@@ -1,4 +1,4 @@
-"""The lineup of sampling."""
+"""The benchmark of sampling."""
 
 import math
 from functools import partial
@@ -9,9 +9,8 @@ from torch import Tensor
 
 import kgen
 from kgen.autotune import Workload
-from kgen.bench.lineup import Judge, Lineup, Peer, Run, Verdict
-from kgen.ops.sample import references
-from kgen.ops.sample.operators import NUCLEUS
+from kgen.bench.benchmark import Benchmark, Judge, Peer, Run, Verdict
+from kgen.ops.sample.op import NUCLEUS, SPREAD, Sample
 
 
 def by_sorting(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
@@ -31,21 +30,21 @@ def _torch(*args: Any) -> Run | None:
 
 
 def _judge(*args: Any) -> Judge:
-    return lambda tokens, slack: Verdict(references.fault(args, [tokens]))
+    return lambda tokens, slack: Verdict(Sample(*args).verify(tokens))
 
 
 def _spread(workload: Workload, logits: Tensor, *options: Any) -> None:
-    logits.mul_(workload.options.get("spread", references.SPREAD) / references.SPREAD)
+    logits.mul_(workload.options.get("spread", SPREAD) / SPREAD)
 
 
 def _topic(workload: Workload) -> str:
-    spread = workload.options.get("spread", references.SPREAD)
-    kind = "" if math.isclose(spread, references.SPREAD) else ", flat" if spread < references.SPREAD else ", peaked"
+    spread = workload.options.get("spread", SPREAD)
+    kind = "" if math.isclose(spread, SPREAD) else ", flat" if spread < SPREAD else ", peaked"
     return ("top-k and top-p" if workload.options.get("top_k") else "top-p") + kind
 
 
-LINEUPS = {
-    "sample": Lineup(
+BENCHMARKS = {
+    "sample": Benchmark(
         ours=lambda *args: partial(kgen.sample, *args[:4]),
         limit=lambda logits, *options: ("sum", logits.sum),
         peers={"torch": Peer(_torch)},

@@ -1,4 +1,4 @@
-"""The lineups of softmax, log_softmax and logsumexp."""
+"""The benchmarks of softmax, log_softmax and logsumexp."""
 
 import importlib
 from collections.abc import Callable
@@ -10,13 +10,17 @@ from torch import Tensor
 
 import kgen
 from kgen.autotune import Operator, Workload
-from kgen.bench.lineup import Lineup, Peer, Run, compiled, judge_by_reference
-from kgen.ops.softmax import OPERATORS
+from kgen.autotune.operators.registry import operators_named
+from kgen.bench.benchmark import Benchmark, Peer, Run, compiled, judge_by_reference
 
 
 def _ours(operator: Operator, *args: Any) -> Run:
     function = getattr(kgen, operator.name, None)
-    return partial(function, *args[:2]) if function else partial(operator, *args)
+    return partial(function, args[0], _dim(args[1])) if function else partial(operator, *args)
+
+
+def _dim(dim: Any) -> Any:
+    return dim[0] if isinstance(dim, tuple) and len(dim) == 1 else dim
 
 
 def _limit(operator: Operator, first: Tensor, second: Any, *rest: Any) -> tuple[str, Run]:
@@ -49,7 +53,7 @@ def _log_softmax_backward(y: Tensor, dy: Tensor, dim: int, dtype: torch.dtype) -
 
 def _eager(name: str, function: Callable[..., Tensor], *args: Any) -> Run:
     """Called as kgen's is: with no wrapper where torch has the public function."""
-    return partial(getattr(torch, name), *args[:2]) if hasattr(torch, name) else partial(function, *args)
+    return partial(getattr(torch, name), args[0], _dim(args[1])) if hasattr(torch, name) else partial(function, *args)
 
 
 def _compiled(function: Callable[..., Tensor], *args: Any) -> Run | None:
@@ -82,11 +86,11 @@ _OTHERS = {
 }
 
 
-def _lineup(operator: Operator) -> Lineup:
+def _benchmark(operator: Operator) -> Benchmark:
     function = _TORCH.get(operator.name, operator.reference)
     # fp16 runs as bf16 does, and would only make the run longer. So would more dtypes for what is not softmax.
     dtypes = (torch.bfloat16, torch.float32) if operator.name == "softmax" else (torch.bfloat16,)
-    return Lineup(
+    return Benchmark(
         ours=partial(_ours, operator),
         limit=partial(_limit, operator),
         peers={
@@ -100,4 +104,5 @@ def _lineup(operator: Operator) -> Lineup:
     )
 
 
-LINEUPS = {operator.name: _lineup(operator) for operator in OPERATORS}
+OPERATORS = operators_named(["softmax", "log_softmax", "logsumexp"])
+BENCHMARKS = {operator.name: _benchmark(operator) for operator in OPERATORS}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kgen.bench.results import Report, Summary, limit_names
+from kgen.bench.results import Results, Summary, limit_names
 from kgen.cache.files import is_database
 from kgen.cache.location import cache_path
 from kgen.cli.jobs import INTERPRETER_NOTICE, import_option, is_small, make_jobs, prepare
@@ -95,13 +95,13 @@ def _check_plot(path: Path) -> None:
 
 
 def _cases(operator: "Operator") -> list["Workload"]:
-    from kgen.bench.run import lineup_of
+    from kgen.bench.run import benchmark_of
 
-    cases = list(filter(lineup_of(operator).is_case, operator.workloads))
+    cases = list(filter(benchmark_of(operator).is_case, operator.workloads))
     return [work for work in cases if not is_small(work)] or cases
 
 
-def print_report(report: Report) -> None:
+def print_report(report: Results) -> None:
     click.echo(f"{report.gpu}; " + ", ".join(f"{name} {version}" for name, version in report.versions.items()))
     for summary in report.summaries:
         click.echo(f"\n{summary.title}, in µs")
@@ -116,7 +116,7 @@ def print_report(report: Report) -> None:
         click.echo(f"{operator}: " + ", ".join(f"{name} {time:.1f}" for name, time in host.items()))
 
 
-def _print_models(report: Report) -> None:
+def _print_models(report: Results) -> None:
     click.echo("\nModels: ms a step on torch, and each setup's speed beside that")
     setups = list(dict.fromkeys(setup for case in report.models for setup in case.milliseconds))
     rows = [
@@ -138,7 +138,7 @@ def _print_models(report: Report) -> None:
     )
 
 
-def _print_cases(report: Report, summary: Summary) -> None:
+def _print_cases(report: Results, summary: Summary) -> None:
     cases = report.cases_of(summary)
     peers = list(dict.fromkeys(peer for case in cases for peer in (*case.peers, *case.notes)))
     has_errors = any(case.error_ratio for case in cases)
@@ -172,7 +172,7 @@ def _print_summary(summary: Summary) -> None:
         click.echo(f"On 32 MiB and more: {summary.of_limit:.0%} of the limit")
 
 
-def _print_peaks(report: Report, summary: Summary) -> None:
+def _print_peaks(report: Results, summary: Summary) -> None:
     if cases := [case for case in report.cases_of(summary) if case.peak_bytes]:
         names = list(dict.fromkeys(name for case in cases for name in case.peak_bytes))
         sizes = [{name: f"{peak / 2**20:,.0f}" for name, peak in case.peak_bytes.items()} for case in cases]

@@ -42,9 +42,9 @@ def explain(
     import torch
 
     from kgen.autotune import Workload
-    from kgen.autotune.ahead import Job
-    from kgen.autotune.explanation import explain_task
-    from kgen.ops.registry import operator_named
+    from kgen.autotune.operators.explanation import explain_task
+    from kgen.autotune.operators.jobs import Job
+    from kgen.autotune.operators.registry import operator_named
 
     workload = Workload(shape, getattr(torch, DTYPES[dtype].full_name), dim, options=options)
     explanation = explain_task(Job(operator_named(operator), workload).task())

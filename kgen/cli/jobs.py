@@ -16,7 +16,7 @@ from kgen.spelling import TOO_LARGE
 
 if TYPE_CHECKING:
     from kgen.autotune import Operator, Workload
-    from kgen.autotune.ahead import Job
+    from kgen.autotune.operators.jobs import Job
 
 SMALL_ELEMENTS = 1 << 14
 """Built-in workloads up to this size are the ones for the interpreter."""
@@ -59,8 +59,8 @@ def prepare(imports: Sequence[str], ray_address: str | None = None, *, keep_mode
         os.environ["KGEN_MODE"] = "tune"  # for the processes that this one starts too
     if not torch.cuda.is_available() and ray_address is None:
         os.environ["TRITON_INTERPRET"] = "1"
-    from kgen.autotune.compat import INTERPRETING
-    from kgen.ops.registry import include
+    from kgen.autotune.operators.registry import include
+    from kgen.runtime.compat import INTERPRETING
 
     for module in imports:
         include(module)
@@ -104,8 +104,8 @@ def make_jobs(
     import torch
 
     from kgen.autotune import Workload
-    from kgen.autotune.ahead import Job
-    from kgen.ops.registry import operators_named
+    from kgen.autotune.operators.jobs import Job
+    from kgen.autotune.operators.registry import operators_named
 
     chosen, jobs, refusals = [getattr(torch, DTYPES[name].full_name) for name in dtypes], [], []
     taken: set[object] = set()

@@ -17,7 +17,7 @@ from kgen.cli.options import Command, workload_options
 from kgen.cli.output import microseconds, print_table, printable, track
 
 if TYPE_CHECKING:
-    from kgen.autotune.ahead import Job
+    from kgen.autotune.operators.jobs import Job
     from kgen.cache.store import Store
     from kgen.serving.worker import Outcome
 
@@ -98,8 +98,8 @@ def tune(
 
 
 def _tunable_misses(store: "Store", dtypes: Sequence[str]) -> list[tuple["Job", Miss]]:
-    from kgen.autotune.ahead import Job, StoredCall
-    from kgen.ops.registry import operators
+    from kgen.autotune.operators.jobs import Job, StoredCall
+    from kgen.autotune.operators.registry import operators
 
     tunable = []
     filters = [Filter(dtype=dtype) for dtype in dtypes] or [Filter()]
@@ -126,28 +126,28 @@ def _run(
     interpreting: bool,
 ) -> tuple[list[tuple["Job", "Outcome"]], int]:
     """The outcomes, and how many there would be with no deadline."""
-    from kgen.autotune.ahead import precompile
-    from kgen.ops.registry import portable_finder
-    from kgen.serving.dispatch import dispatch, local_crews
+    from kgen.autotune.operators.jobs import precompile
+    from kgen.autotune.operators.registry import portable_finder
+    from kgen.serving.dispatch import dispatch, local_pools
 
     finder = portable_finder()
     if address is None:
-        crews = local_crews(finder, time_limit, len(jobs))
+        pools = local_pools(finder, time_limit, len(jobs))
     else:
-        from kgen.serving.cluster import cluster_crews
+        from kgen.serving.cluster import cluster_pools
 
-        crews = cluster_crews(finder, time_limit, on_gpus=not interpreting)
+        pools = cluster_pools(finder, time_limit, on_gpus=not interpreting)
     try:
         if address is None:
             untuned = [job for job in jobs if force or not job.is_tuned(by_contest=True)]
             # Compiling must leave time to tune what it has compiled.
             halfway = None if deadline is None else (time.monotonic() + deadline) / 2
             list(track(precompile(untuned, finder, deadline=halfway, time_limit=time_limit), len(untuned), "Compiling"))
-        expected = len(jobs) * len(crews)
-        return list(track(dispatch(jobs, crews, store, force=force, deadline=deadline), expected, "Tuning")), expected
+        expected = len(jobs) * len(pools)
+        return list(track(dispatch(jobs, pools, store, force=force, deadline=deadline), expected, "Tuning")), expected
     finally:
-        for seat in (seat for seats in crews.values() for seat in seats):
-            seat.stop()
+        for worker in (worker for workers in pools.values() for worker in workers):
+            worker.stop()
 
 
 def _report(outcomes: Sequence[tuple["Job", "Outcome"]], left: int, interpreting: bool) -> None:

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from kgen import modes
-from kgen.autotune import database
-from kgen.autotune.buffer import buffer_of, random_tensor, with_narrow_gaps
-from kgen.autotune.operator_task import OperatorTask
-from kgen.autotune.signature import remember
-from kgen.autotune.source import digest
-from kgen.autotune.timing import Stopwatch
+from kgen.autotune.operators.task import OperatorTask
+from kgen.autotune.tuner import database
+from kgen.autotune.tuner.timing import Stopwatch
 from kgen.cache.records import Key, Record, Trial
 from kgen.integrations.overrides import Override
+from kgen.runtime.buffer import buffer_of, random_tensor, with_narrow_gaps
+from kgen.runtime.cache import BoundedCache
+from kgen.runtime.source import digest
 
 REPEATS = 11
 # A tie, within the noise of the timings, stays with torch.
 MARGIN = 0.99
 
-_known: dict[Key, Record] = {}
+_known: BoundedCache[Record] = BoundedCache()
 
 
 def key_of(task: OperatorTask, with_backward: bool) -> Key:
@@ -37,7 +37,7 @@ def key_of(task: OperatorTask, with_backward: bool) -> Key:
 
 def recorded(key: Key) -> Record | None:
     if (record := _known.get(key) or database.find(key)) is not None:
-        remember(_known, key, record)
+        _known.remember(key, record)
     return record
 
 
@@ -78,7 +78,7 @@ def compare(
     about, now = f"{task.summary()}: GPU + host µs were {figures}", datetime.now(UTC).isoformat(timespec="seconds")
     # If another process stored its answer meanwhile, take that one, so that all agree.
     record = database.save(Record(key, winner, "{}", gpu[winner], about, now), trials, overwrite=False)
-    remember(_known, key, record)
+    _known.remember(key, record)
     return record
 
 
@@ -88,11 +88,11 @@ def _step(
     """A call on random stand-ins for the tensors, through the dispatcher as the program's own calls go."""
     generator = torch.Generator(device).manual_seed(0)
 
-    def stand_in(one: Any) -> Any:
-        is_drawn = torch.is_tensor(one) and one.dtype != torch.int64  # labels are in range, and their spread matters
+    def stand_in(place: int, one: Any) -> Any:
+        is_drawn = torch.is_tensor(one) and place not in override.labels
         return random_tensor(with_narrow_gaps(buffer_of(one)), generator) if is_drawn else one
 
-    given = [*map(stand_in, args)]
+    given = [stand_in(place, one) for place, one in enumerate(args)]
     places = [
         place
         for place, one in enumerate(args)

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kgen.autotune import Operator
+from kgen.autotune.operators.defined import DefinedOperator
 from kgen.integrations import memory_order
-from kgen.ops import attention, cross_entropy, rms_norm
 from kgen.ops.arguments import autocast_dtype
-from kgen.ops.attention.functions import attention as attend
-from kgen.ops.cross_entropy.functions import loss_of
-from kgen.ops.rms_norm.functions import rms_norm as normalise
-from kgen.ops.softmax import operators as softmax
+from kgen.ops.attention.op import Attention, attention
+from kgen.ops.cross_entropy.op import CrossEntropy, cross_entropy
+from kgen.ops.rms_norm.op import RmsNorm, rms_norm
+from kgen.ops.softmax.op import LogSoftmax, LogSoftmaxBackward, LogSumExp, Softmax, SoftmaxBackward
 
 aten = torch.ops.aten
 REDUCTIONS = dict(enumerate(["none", "mean", "sum"]))
@@ -23,22 +22,25 @@ class Override(NamedTuple):
     function: str
     """As `enable(only=...)` has it."""
     aten_op: Any
-    operator: Operator
+    operator: DefinedOperator
     convert: Callable[..., tuple[Any, ...]]
-    """From torch's arguments to those of `run`. It raises TypeError or ValueError for a call that must stay."""
+    """From torch's arguments to kgen's. It raises TypeError or ValueError for a call that must stay with torch."""
     composite: Callable[..., Tensor] | None = None
     """For an op that torch has no derivative for, since it is made of others: kgen's function, with its autograd."""
-    operator_arguments: Callable[..., Sequence[Any]] = lambda *args: args
     trained: int = 3
     """Training wants the gradients of the tensors among so many first arguments."""
     order: Callable[..., memory_order.Order] | None = None
     """That of torch's result, if it is not always contiguous."""
     settings: Callable[[], Hashable] = lambda: None
     """What else that order depends on."""
+    labels: Sequence[int] = ()
+    """The arguments whose values matter to a timing, and cannot be drawn at random."""
+    draws: Callable[..., object] = lambda *args: False
+    """Whether the call takes random numbers."""
 
-    @property
-    def run(self) -> Callable[..., Tensor]:
-        return self.composite or self.operator
+    def run(self, args: Sequence[Any]) -> Tensor:
+        # Without a composite, torch's own derivative is already in autograd's graph.
+        return self.composite(*args) if self.composite else self.operator.prepared(args).plan(args)
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> tuple[Any, ...]:
@@ -63,7 +65,11 @@ def _cross_entropy(
         raise ValueError("it has label smoothing")
     if weight is not None and weight.dtype != x.dtype and not autocast_dtype(x):
         raise TypeError("the weight's dtype is not the input's, which torch refuses")
-    return cross_entropy.operator_arguments(x, target, weight, ignore_index, REDUCTIONS.get(reduction))
+    return x, target, weight, ignore_index, REDUCTIONS.get(reduction)
+
+
+def _loss(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str) -> Tensor:
+    return cross_entropy(x, target, weight, ignore_index=ignore_index, reduction=reduction)
 
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> tuple[Any, ...]:
@@ -89,45 +95,45 @@ def _attention(
 
 
 OVERRIDES = [
-    Override("softmax", aten._softmax.default, softmax.SOFTMAX, lambda *args: (*_log_softmax(*args), None, None)),
+    Override("softmax", aten._softmax.default, Softmax.operator, lambda *args: (*_log_softmax(*args), None, None)),
     Override(
         "softmax",
         aten._softmax_backward_data.default,
-        softmax.SOFTMAX_BACKWARD,
+        SoftmaxBackward.operator,
         lambda dy, y, dim, dtype: (y, dy, dim, dtype, None),
     ),
-    Override("log_softmax", aten._log_softmax.default, softmax.LOG_SOFTMAX, _log_softmax),
+    Override("log_softmax", aten._log_softmax.default, LogSoftmax.operator, _log_softmax),
     Override(
         "log_softmax",
         aten._log_softmax_backward_data.default,
-        softmax.LOG_SOFTMAX_BACKWARD,
+        LogSoftmaxBackward.operator,
         lambda dy, y, dim, dtype: (y, dy, dim, dtype),
     ),
-    Override("logsumexp", aten.logsumexp.default, softmax.LOGSUMEXP, _logsumexp),
+    Override("logsumexp", aten.logsumexp.default, LogSumExp.operator, _logsumexp),
     Override(
         "cross_entropy",
         aten.cross_entropy_loss.default,
-        cross_entropy.CROSS_ENTROPY,
+        CrossEntropy.operator,
         _cross_entropy,
-        loss_of,
+        _loss,
         trained=1,
+        labels=[1],
     ),
     Override(
         "rms_norm",
         aten.rms_norm.default,
-        rms_norm.RMS_NORM,
+        RmsNorm.operator,
         _rms_norm,
-        normalise,
-        rms_norm.operator_arguments,
+        rms_norm,
         order=memory_order.of_rms_norm,
     ),
     Override(
         "attention",
         aten.scaled_dot_product_attention.default,
-        attention.ATTENTION,
+        Attention.operator,
         _attention,
-        attend,
-        attention.explained_arguments,
+        attention,
+        draws=lambda query, key, value, mask, dropout_p, *rest: dropout_p,
         order=memory_order.of_attention,
         settings=memory_order.attention_backends,
     ),

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from kgen import modes
-from kgen.autotune import compat
-from kgen.autotune.contest import describe_error
-from kgen.autotune.device import is_capturing, made_current
-from kgen.autotune.operator import task_for
-from kgen.autotune.operator_task import OperatorTask
-from kgen.autotune.signature import remember, signature
+from kgen.autotune.operators.autograd import is_differentiated
+from kgen.autotune.operators.task import OperatorTask
+from kgen.autotune.operators.wrapper import first_task
+from kgen.autotune.tuner.contest import describe_error
 from kgen.cache.text import bucket_text
 from kgen.integrations import comparison, memory_order
 from kgen.integrations.overrides import Override
-from kgen.ops.calling import wants_gradients
+from kgen.runtime import compat
+from kgen.runtime.cache import BoundedCache
+from kgen.runtime.device import is_capturing, made_current
+from kgen.runtime.signature import signature
 
 Side = Literal["kgen", "torch"]
 
@@ -34,11 +35,11 @@ class Route:
 
 class Router:
     def __init__(self, force: bool) -> None:
-        self.routes: dict[tuple[str, str, str], Route] = {}
+        self.routes: BoundedCache[Route] = BoundedCache()
         self._force = force
-        self._by_bucket: dict[Hashable, tuple[Side, str]] = {}
-        self._by_signature: dict[Hashable, Route] = {}
-        self._reorderings: dict[Hashable, memory_order.Order | None] = {}
+        self._by_bucket: BoundedCache[tuple[Side, str]] = BoundedCache()
+        self._by_signature: BoundedCache[Route] = BoundedCache()
+        self._reorderings: BoundedCache[memory_order.Order | None] = BoundedCache()
 
     def try_kgen(self, override: Override, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
         """None leaves the call to torch."""
@@ -49,7 +50,7 @@ class Router:
             if is_composite and not side and (compat.dispatch_modes() or compat.in_forward_mode_ad()):
                 raise ValueError("torch is tracing or transforming the call")
             ours = override.convert(*args, **kwargs)
-            key = override.operator, signature(ours), is_composite and wants_gradients(*ours), override.settings()
+            key = override.operator, signature(ours), override.settings()
         except (TypeError, ValueError, RuntimeError) as refusal:  # the last, from a tensor with no memory
             self._route(override, "", "torch", str(refusal)).calls += 1
             return None
@@ -58,14 +59,14 @@ class Router:
             route.calls += 1
             if route.side == "torch":
                 return None
-        result = override.run(*ours)
+        result = override.run(ours)
         if override.order is None:
             return result
         try:
             order = self._reorderings[key]
         except KeyError:
             torchs = override.order(*ours)
-            remember(self._reorderings, key, order := None if memory_order.is_in(result, torchs) else torchs)
+            self._reorderings.remember(key, order := None if memory_order.is_in(result, torchs) else torchs)
         return result if order is None else memory_order.copied_into(result, order)
 
     def _first_route(
@@ -77,14 +78,14 @@ class Router:
         key: Hashable,
     ) -> Route:
         try:
-            task = task_for(override.operator, override.operator_arguments(*ours))
+            task = first_task(override.composite or override.operator, *ours)
             if not all(one.numel() for one in ours if torch.is_tensor(one)):
                 raise ValueError("the input is empty")
         except (TypeError, ValueError, IndexError) as refusal:
-            remember(self._by_signature, key, route := self._route(override, "", "torch", str(refusal)))
+            self._by_signature.remember(key, route := self._route(override, "", "torch", str(refusal)))
             return route
         # With dropout, a checkpoint's two forward passes must take one side, though only one has gradients.
-        with_backward = override.composite is not None and (wants_gradients(*ours) or "dropout" in task.bucket.layout)
+        with_backward = override.composite is not None and bool(is_differentiated(ours) or override.draws(*ours))
         bucket = bucket_text(
             task.bucket.dtype, task.bucket.layout + ", with backward" * with_backward, task.bucket.sizes
         )
@@ -92,7 +93,7 @@ class Router:
             side, reason, is_settled = self._choose(task, override, args, kwargs, with_backward)
         route = self._route(override, bucket, side, reason)
         if is_settled:
-            remember(self._by_signature, key, route)
+            self._by_signature.remember(key, route)
         return route
 
     def _choose(
@@ -119,14 +120,14 @@ class Router:
                 if (mode := modes.current()) != "tune":
                     raise ValueError(f"the mode is {mode}; run this program once with KGEN_MODE=tune")
                 record = comparison.compare(key, task, override, args, kwargs, with_backward)
-            answer = "kgen" if record.variant == "kgen" else "torch", record.tuned_on.rpartition(": ")[2]
+            answer = "kgen" if record.variant == "kgen" else "torch", f"on {record.tuned_on}"
         except (ValueError, RuntimeError) as error:  # such as a lack of memory, which torch's own call may not meet
             answer = "torch", f"not compared: {describe_error(error)}"
-        remember(self._by_bucket, moment, answer)
+        self._by_bucket.remember(moment, answer)
         return *answer, True
 
     def _route(self, override: Override, bucket: str, side: Side, reason: str) -> Route:
         key = override.operator.name, bucket, reason
         if (route := self.routes.get(key)) is None:
-            remember(self.routes, key, route := Route(override.operator.name, bucket, side, reason))
+            self.routes.remember(key, route := Route(override.operator.name, bucket, side, reason))
         return route

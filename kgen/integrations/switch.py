@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
-from kgen.autotune import compat
 from kgen.integrations.overrides import OVERRIDES, Override
 from kgen.integrations.routing import Route, Router
 from kgen.ops.arguments import choice, flag
+from kgen.runtime import compat
 
 FUNCTIONS = {override.function: override.function for override in OVERRIDES}
 FUNCTIONS["scaled_dot_product_attention"] = "attention"

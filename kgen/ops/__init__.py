@@ -1,1 +1,1 @@
-"""One module or folder per operator: its public function, autograd, variants, reference and workloads."""
+"""One folder for each operator. Its op.py has the public function and the Definitions."""

@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kgen.autotune import compat
-
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 # Up to this, a number and its square both fit in float32.
@@ -20,14 +18,14 @@ T = TypeVar("T")
 
 
 def dense(name: str, tensor: Any, first: Tensor | None = None) -> Tensor:
-    """A tensor whose memory holds its values, on the device of the call's `first`."""
+    """A strided tensor, on the device of the call's `first`."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.is_nested or tensor.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not a {'nested' if tensor.is_nested else tensor.layout} one")
     if first is not None and tensor.get_device() != first.get_device():
         raise ValueError(f"{name} is on {tensor.device}, and the first argument on {first.device}")
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
+    return tensor
 
 
 def flag(name: str, value: Any) -> bool:
@@ -48,6 +46,13 @@ def number(name: str, value: Any) -> float:
     if not abs(converted) <= LARGEST:
         raise ValueError(f"{name} must be finite ({LARGEST} at most), not {value}")
     return converted
+
+
+def wrap_dims(dim: Any, ndim: int) -> tuple[int, ...]:
+    dims = tuple([wrap_dim(one, ndim) for one in (dim if isinstance(dim, tuple | list) else [dim])])
+    if not dims or len(set(dims)) < len(dims):
+        raise ValueError(f"dim must name one or more different dimensions, not {dim}")
+    return dims
 
 
 def wrap_dim(dim: Any, ndim: int) -> int:
@@ -81,11 +86,19 @@ def check_shape(name: str, shape: Sequence[int], letters: str, known: dict[str, 
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    if compat.any_autocast() and torch.is_autocast_enabled(tensor.device.type):
-        return torch.get_autocast_dtype(tensor.device.type)
-    return None
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and not tensor.is_meta else None
 
 
 def lowered(tensor: Any, dtype: torch.dtype, *, keep_float32: bool = False) -> Any:
     """As autocast would pass it to a matmul. A mask or a bias keeps float32's range."""
     return tensor.to(dtype) if tensor is not None and tensor.dtype in (HALVES if keep_float32 else FLOATS) else tensor
+
+
+def wants_gradient(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def with_dense_rows(gradient: Tensor) -> Tensor:
+    """The gradient of `out.sum()` is expanded, and a copy costs far less than narrow loads would."""
+    return gradient if gradient.stride(-1) == 1 else gradient.contiguous()

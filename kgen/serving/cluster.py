@@ -1,4 +1,4 @@
-"""Seats on a Ray cluster. Each order is a Ray task, which Ray runs again elsewhere if its worker or node is lost."""
+"""Workers on a Ray cluster. Each order is a Ray task, which Ray runs again elsewhere if its worker or node is lost."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from kgen.autotune import Operator
-from kgen.serving.dispatch import Crews
+from kgen.serving.dispatch import Pools
 from kgen.serving.supervisor import Supervisor
 from kgen.serving.worker import Order, Outcome
 
@@ -18,13 +18,13 @@ RETRIES = 3
 _supervisors: dict[str | None, Supervisor] = {}
 
 
-def cluster_crews(find_operator: Callable[[str], Operator], time_limit: float, *, on_gpus: bool) -> Crews:
-    """One seat for each GPU, or else for each CPU. With no GPU up, one seat's task makes an autoscaler start one."""
+def cluster_pools(find_operator: Callable[[str], Operator], time_limit: float, *, on_gpus: bool) -> Pools:
+    """One worker for each GPU, or else for each CPU. With no GPU up, one task makes an autoscaler start one."""
     resources = ray.cluster_resources()
     # max_calls=0 keeps the Ray worker, and so the supervised process, between tasks.
     task = ray.remote(num_gpus=int(on_gpus), num_cpus=int(not on_gpus), max_retries=RETRIES, max_calls=0)(_run)
     count = max(1, int(resources.get("GPU" if on_gpus else "CPU", 1)))
-    return {"cluster": [_Seat(task, on_gpus, find_operator, time_limit) for _ in range(count)]}
+    return {"cluster": [_RayWorker(task, on_gpus, find_operator, time_limit) for _ in range(count)]}
 
 
 def connect(address: str) -> bool:
@@ -33,7 +33,7 @@ def connect(address: str) -> bool:
     return bool(ray.cluster_resources().get("GPU"))
 
 
-class _Seat:
+class _RayWorker:
     def __init__(self, task: Any, *arguments: Any) -> None:
         self._task, self._arguments, self._running = task, arguments, None
 

@@ -10,14 +10,14 @@ from typing import Protocol
 import torch
 
 from kgen.autotune import Operator
-from kgen.autotune.ahead import Job
-from kgen.autotune.compat import INTERPRETING
+from kgen.autotune.operators.jobs import Job
 from kgen.cache.store import Store
+from kgen.runtime.compat import INTERPRETING
 from kgen.serving.supervisor import Supervisor
 from kgen.serving.worker import Order, Outcome
 
 
-class Seat(Protocol):
+class Worker(Protocol):
     """Runs one order at a time on some GPU."""
 
     def run(self, order: Order) -> Outcome: ...
@@ -25,49 +25,49 @@ class Seat(Protocol):
     def stop(self) -> None: ...
 
 
-Crews = Mapping[str, Sequence[Seat]]
-"""Each job is done once by each crew. Here, a crew is the GPUs of one model."""
+Pools = Mapping[str, Sequence[Worker]]
+"""Each job is done once by each pool. Here, a pool is the GPUs of one model."""
 
 
-def local_crews(find_operator: Callable[[str], Operator], time_limit: float, most_seats: int) -> Crews:
+def local_pools(find_operator: Callable[[str], Operator], time_limit: float, most_workers: int) -> Pools:
     if INTERPRETING:
         return {"interpreter": [Supervisor(None, find_operator, time_limit)]}
     models: dict[str, list[int]] = {}
     for gpu in range(torch.cuda.device_count()):
         models.setdefault(torch.cuda.get_device_name(gpu), []).append(gpu)
     return {
-        model: [Supervisor(gpu, find_operator, time_limit) for gpu in gpus[:most_seats]]
+        model: [Supervisor(gpu, find_operator, time_limit) for gpu in gpus[:most_workers]]
         for model, gpus in models.items()
     }
 
 
 def dispatch(
-    jobs: Sequence[Job], crews: Crews, store: Store, *, force: bool, deadline: float | None
+    jobs: Sequence[Job], pools: Pools, store: Store, *, force: bool, deadline: float | None
 ) -> Iterator[tuple[Job, Outcome]]:
     """Yields as each job is done and stored. At the deadline, by `time.monotonic`, it drops the rest."""
     orders = [Order(job.operator.name, job.workload, store.in_bucket(job.task().bucket), force) for job in jobs]
     done: SimpleQueue[tuple[int, Outcome]] = SimpleQueue()
     is_over = False
 
-    def work(seat: Seat, waiting: SimpleQueue[int]) -> None:
+    def work(worker: Worker, waiting: SimpleQueue[int]) -> None:
         while not is_over:
             try:
                 index = waiting.get_nowait()
             except Empty:
                 return
             try:
-                done.put((index, seat.run(orders[index])))
+                done.put((index, worker.run(orders[index])))
             except Exception as error:
                 done.put((index, Outcome(error=" ".join(str(error).split()))))
 
-    for seats in crews.values():
+    for workers in pools.values():
         waiting: SimpleQueue[int] = SimpleQueue()
         for index in range(len(jobs)):
             waiting.put(index)
-        for seat in seats:
-            Thread(target=work, args=(seat, waiting), daemon=True).start()
+        for worker in workers:
+            Thread(target=work, args=(worker, waiting), daemon=True).start()
     try:
-        for _ in range(len(jobs) * len(crews)):
+        for _ in range(len(jobs) * len(pools)):
             try:
                 index, outcome = done.get(timeout=None if deadline is None else max(0, deadline - time.monotonic()))
             except Empty:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from kgen.autotune import Workload
-from kgen.autotune.ahead import Job
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operator_named
 from kgen.dtypes import DTYPES
 from kgen.ops.arguments import number
 from kgen.ops.attention.problems import MOST_KEYS
-from kgen.ops.registry import operator_named
 from kgen.serving.reading import blaming, read_limited
 from kgen.serving.workload_file import add_new_buckets, sizes_between
 from kgen.spelling import TOO_LARGE, parse_dtype
@@ -47,7 +47,7 @@ ALIASES = {
 }
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     operator: str
     shape: tuple[int, ...]
     options: Mapping[str, Any]
@@ -107,11 +107,11 @@ def _parts(whole: Any) -> tuple[Config, list[Config]]:
     return {**DEFAULTS.get(_kind(main), {}), **renamed, **main}, towers
 
 
-def _calls(config: Config, batch: int, max_length: int | None, training: bool) -> Iterator[Call]:
+def _calls(config: Config, batch: int, max_length: int | None, training: bool) -> Iterator[ModelCall]:
     heads, kv_heads, size = _heads(config)
 
-    def attention(queries: int, keys: int, options: Mapping[str, Any]) -> Call:
-        return Call("attention", (batch, heads, kv_heads, queries, keys, size), options)
+    def attention(queries: int, keys: int, options: Mapping[str, Any]) -> ModelCall:
+        return ModelCall("attention", (batch, heads, kv_heads, queries, keys, size), options)
 
     is_vision = _kind(config) in VISION
     is_decoder = not is_vision and (_kind(config) not in ENCODERS or bool(config.get("is_decoder")))
@@ -144,10 +144,10 @@ def _calls(config: Config, batch: int, max_length: int | None, training: bool) -
 
     if not is_vision:
         vocabulary = _count(config, "vocab_size")
-        yield from (Call(name, (batch, vocabulary), {}) for name in ("softmax", "log_softmax"))
+        yield from (ModelCall(name, (batch, vocabulary), {}) for name in ("softmax", "log_softmax"))
         if training:
             for name in "cross_entropy", "cross_entropy.backward":
-                yield from (Call(name, (batch * length, vocabulary), {}) for length in lengths)
+                yield from (ModelCall(name, (batch * length, vocabulary), {}) for length in lengths)
 
 
 def _kind(config: Config) -> str:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from kgen.autotune import Operator
-from kgen.autotune.candidates import Name
+from kgen.autotune.tuner.candidates import Name
 from kgen.serving.worker import Order, Outcome, serve
 
 # Importing torch from a cold network disk can take this long.

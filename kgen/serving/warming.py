@@ -7,15 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kgen import modes
-from kgen.autotune import compat, database
-from kgen.autotune.ahead import Job, StoredCall
-from kgen.autotune.contest import describe_error
-from kgen.autotune.device import default_device, goes_to_torch, identify, made_current, same_generation
-from kgen.autotune.operator import declared
-from kgen.autotune.threads import submit
-from kgen.autotune.tuning import load_for_siblings
+from kgen.autotune.operators.jobs import Job, StoredCall
+from kgen.autotune.operators.operator import declared
+from kgen.autotune.operators.registry import operators
+from kgen.autotune.tuner import database
+from kgen.autotune.tuner.contest import describe_error
+from kgen.autotune.tuner.siblings import load_for_siblings
 from kgen.cache.records import Record
-from kgen.ops.registry import operators
+from kgen.runtime import compiler
+from kgen.runtime.device import default_device, goes_to_torch, identify, made_current, same_generation
+from kgen.runtime.threads import submit
 
 
 def warmup(workload: str | os.PathLike[str] | None = None) -> int:
@@ -65,7 +66,7 @@ def warm(jobs: Sequence[Job]) -> int:
         return None
 
     modes.forget_guesses()  # records may have come since
-    compat.wait_for_triton()
+    compiler.wait_for_triton()
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "kgen-warm")
     try:
         faults = [fault for attempt in [submit(pool, load, job) for job in jobs] if (fault := attempt.result())]

@@ -12,13 +12,15 @@ from typing import Any
 import torch
 
 from kgen import modes
-from kgen.autotune import Operator, Workload, compat
-from kgen.autotune.ahead import Job, StoredCall
-from kgen.autotune.candidates import Candidate, Name
-from kgen.autotune.contest import Steward, describe_error
-from kgen.autotune.threads import end_with_parent
-from kgen.autotune.tuning import adopt, load_for_siblings, make_record
+from kgen.autotune import Operator, Workload
+from kgen.autotune.operators.jobs import Job, StoredCall
+from kgen.autotune.tuner.candidates import Candidate, Name
+from kgen.autotune.tuner.contest import Monitor, describe_error
+from kgen.autotune.tuner.siblings import load_for_siblings
+from kgen.autotune.tuner.tuning import adopt, make_record
 from kgen.cache.records import Record, Trial
+from kgen.runtime import compiler
+from kgen.runtime.threads import end_with_parent
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def serve(connection: Connection, gpu: int | None, find_operator: Callable[[str]
     if gpu is not None:
         torch.cuda.set_device(gpu)
         torch.zeros(1, device="cuda")
-    compat.wait_for_triton()
+    compiler.wait_for_triton()
     connection.send(("ready", None))
     while True:
         try:
@@ -67,21 +69,21 @@ def serve(connection: Connection, gpu: int | None, find_operator: Callable[[str]
         connection.send(("done", outcome))
 
 
-def _fulfil(order: Order, operator: Operator, steward: "_Reporter") -> Outcome:
+def _fulfil(order: Order, operator: Operator, monitor: "_Reporter") -> Outcome:
     task = Job(operator, order.workload).task()
     hit = next((record for record in order.stored if record.key == task.key and record.origin == "contest"), None)
     if hit and not order.force and (winner := adopt(task, hit)):
         outcome = Outcome(hit)
     else:
-        record, trials = make_record(task, order.stored, in_a_hurry=False, steward=steward)
+        record, trials = make_record(task, order.stored, in_a_hurry=False, monitor=monitor)
         outcome, winner = Outcome(record, trials), adopt(task, record)
-    steward.send("won", outcome)
+    monitor.send("won", outcome)
     if winner:
-        load_for_siblings(task, winner, steward)
+        load_for_siblings(task, winner, monitor)
     return outcome
 
 
-class _Reporter(Steward):
+class _Reporter(Monitor):
     def __init__(self, connection: Connection, order: Order) -> None:
         self.barred, self.one_at_a_time = order.barred, order.one_at_a_time
         self._connection, self._lock = connection, threading.Lock()

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from kgen.autotune import Operator, Workload
-from kgen.autotune.ahead import Job
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operator_named, operators_named
 from kgen.dtypes import DTYPES
-from kgen.ops.registry import operator_named, operators_named
 from kgen.serving.reading import blaming, parse_toml, read_limited
 from kgen.spelling import TOO_LARGE, check_shape_length, parse_dtype, parse_shape, parse_value
 

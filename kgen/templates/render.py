@@ -7,7 +7,16 @@ import os
 import re
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined, TemplateError, TemplateNotFound, TemplateSyntaxError
+from jinja2 import (
+    ChoiceLoader,
+    Environment,
+    FileSystemLoader,
+    FunctionLoader,
+    StrictUndefined,
+    TemplateError,
+    TemplateNotFound,
+    TemplateSyntaxError,
+)
 
 from kgen.dtypes import DTYPES
 
@@ -16,12 +25,18 @@ GENERATED = TEMPLATES.parent / "generated"
 SUFFIX = ".py.jinja"
 OWN_ORIGIN = "kgen/templates"
 HEADER = "# Rendered from {} by `kgen generate`. Do not edit.\n"
+# What any template may extend, and the file that it is.
+PUBLIC = {"kgen/row_reduction.py.jinja": "_row_reduction.py.jinja"}
+
+
+def _public(name: str) -> str | None:
+    return (TEMPLATES / PUBLIC[name]).read_text("utf-8") if name in PUBLIC else None
 
 
 def render_one(path: Path) -> dict[str, str]:
     """The template's text for each of its dtypes."""
     environment = Environment(
-        loader=FileSystemLoader(path.parent, encoding="utf-8-sig"),
+        loader=ChoiceLoader([FileSystemLoader(path.parent, encoding="utf-8-sig"), FunctionLoader(_public)]),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from triton.backends.compiler import GPUTarget
 
-from kgen.autotune.compat import CompileOnlyDriver
+from kgen.runtime.compiler import CompileOnlyDriver
 
 
 class RecordingDriver(CompileOnlyDriver):

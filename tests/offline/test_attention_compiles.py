@@ -5,14 +5,13 @@ import re
 
 import pytest
 import torch
+from built_ins import ATTENTION, ATTENTION_BACKWARD
 from helpers import python
 
 from kgen.autotune import Buffer, Workload
-from kgen.autotune.ahead import Job
-from kgen.autotune.operator import task_for
-from kgen.autotune.operator_task import OperatorTask
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.task import OperatorTask
 from kgen.dtypes import DTYPES
-from kgen.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from kgen.ops.attention.options import Options
 
 EVERYTHING = {"window": (30, 2), "causal_align": "bottom_right", "softcap": 9.0, "dropout_p": 0.1, "kv_lengths": True}
@@ -49,7 +48,7 @@ def test_a_growing_cache_compiles_as_its_buckets_do(launches):
     for length in range(480, 560):
         key, mask = torch.empty(1, 2, length, 16, dtype=torch.float16), torch.empty(1, 1, 1, length, dtype=torch.bool)
         args = query, key, key, mask, None, None, Options(right=0, bottom_right=True)
-        task = task_for(ATTENTION, args)
+        task = ATTENTION.task(args)
         task.plan(task.candidates[0])(args)
         buckets.add(task.bucket)
     splits = {launch.function for launch in launches if "split" in launch.name}
@@ -64,7 +63,7 @@ def test_descriptors_and_nested_pointers_are_those_of_each_call(launches):
         tensors = [torch.empty(1, 2, 256, 16, dtype=torch.float16) for _ in range(3)]
         return *tensors, None, torch.tensor([5]), None, Options()
 
-    task = task_for(ATTENTION, arguments())
+    task = ATTENTION.task(arguments())
     plan = task.plan(next(candidate for candidate in task.candidates if candidate.variant == "hopper"))
     for args in arguments(), arguments():
         out, _ = plan(args)
@@ -77,13 +76,15 @@ def test_the_last_configs_fit_a_small_ampere_gpu():
     script = """
 import torch
 from triton.backends.compiler import GPUTarget
-from kgen.autotune import Workload, ahead, compat
-from kgen.ops.attention import OPERATORS
+from kgen.autotune import Workload
+from kgen.autotune.operators import jobs
+from kgen.runtime import compiler
+from kgen.autotune.operators.registry import operators_named
 
-compat.CompileOnlyDriver(GPUTarget("cuda", 86, 32)).activate()
-for operator in OPERATORS:
+compiler.CompileOnlyDriver(GPUTarget("cuda", 86, 32)).activate()
+for operator in operators_named(['attention']):
     for size, dtype in (128, torch.float16), (256, torch.float16), (256, torch.float32):
-        task = ahead.Job(operator, Workload((1, 1, 512, size), dtype, options={"mask": "additive"})).task()
+        task = jobs.Job(operator, Workload((1, 1, 512, size), dtype, options={"mask": "additive"})).task()
         assert {candidate.variant for candidate in task.candidates} == {"online"}
         print(*(call.compile().metadata.shared for call in task.candidates[-1].calls))
 """

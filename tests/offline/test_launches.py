@@ -9,14 +9,14 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from built_ins import SOFTMAX
 from small_kernels import BLOCKS, SHAPING, accumulate, add_one, add_one_on_device, by_blocks
 from triton import Config
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kgen.autotune import autotune, heuristics, libentry, signature
-from kgen.autotune.call import Call
-from kgen.autotune.operator import task_for
-from kgen.ops.softmax.operators import SOFTMAX
+from kgen.autotune import autotune, heuristics, libentry
+from kgen.runtime import signature
+from kgen.runtime.call import Call
 
 
 def test_each_specialisation_gets_its_own_binary(launches):
@@ -105,7 +105,7 @@ def test_100_lengths_compile_as_their_buckets_do(launches):
     buckets = set()
     for n in range(200, 300):
         args = (torch.empty(70 + n % 50, n), -1, None, None, None)
-        task = task_for(SOFTMAX, args)
+        task = SOFTMAX.task(args)
         y = task.plan(task.candidates[0])(args)
         buckets.add(task.bucket)
         leading = [value[0] if isinstance(value, tuple) else value for value in launches[-1].values]
@@ -212,5 +212,5 @@ def test_a_profilers_plain_function_sends_warm_launches_through_triton(launches,
 @pytest.mark.filterwarnings("error:.*fusion")
 def test_kgens_kernels_ask_for_fused_multiply_adds(monkeypatch):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
-    (call,) = task_for(SOFTMAX, (torch.empty(8, 72), -1, None, None, None)).candidates[0].calls
+    (call,) = SOFTMAX.task((torch.empty(8, 72), -1, None, None, None)).candidates[0].calls
     assert call.compile().metadata.enable_fp_fusion

@@ -8,11 +8,11 @@ import torch
 import triton
 
 from kgen.autotune import Buffer, Workload
-from kgen.autotune.ahead import Job
-from kgen.autotune.contest import load_error
-from kgen.autotune.miscompiles import Miscompiled
-from kgen.autotune.operator_task import OperatorTask
-from kgen.ops.registry import operator_named
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operator_named
+from kgen.autotune.operators.task import OperatorTask
+from kgen.autotune.tuner.contest import load_error
+from kgen.runtime.miscompiles import Miscompiled
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 # With whether a row runs across memory.

@@ -8,12 +8,15 @@ import torch
 from helpers import python
 
 from kgen.autotune import Workload
-from kgen.autotune.ahead import Job
-from kgen.ops.pair_attention import OPERATORS
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operators_named
 
 
 def calls(shape, dtype, **options):
-    tasks = [Job(operator, Workload(shape, dtype, options=options)).task() for operator in OPERATORS]
+    tasks = [
+        Job(operator, Workload(shape, dtype, options=options)).task()
+        for operator in operators_named(["pair_attention"])
+    ]
     return {call.kernel.__name__: call for task in tasks for one in task.candidates[::-1] for call in one.calls}
 
 
@@ -39,7 +42,7 @@ def test_a_second_batch_entry_needs_no_new_binary():
 
 
 def test_no_queries_compile():
-    task = Job(OPERATORS[1], Workload((1, 2, 1, 0, 8, 8), torch.float16)).task()
+    task = Job(operators_named(["pair_attention"])[1], Workload((1, 2, 1, 0, 8, 8), torch.float16)).task()
     assert all(call.compile() for call in task.candidates[0].calls)
 
 
@@ -47,13 +50,15 @@ def test_the_last_configs_fit_a_small_ampere_gpu():
     script = """
 import torch
 from triton.backends.compiler import GPUTarget
-from kgen.autotune import Workload, ahead, compat
-from kgen.ops.pair_attention import OPERATORS
+from kgen.autotune import Workload
+from kgen.autotune.operators import jobs
+from kgen.runtime import compiler
+from kgen.autotune.operators.registry import operators_named
 
-compat.CompileOnlyDriver(GPUTarget("cuda", 86, 32)).activate()
-for operator in OPERATORS:
+compiler.CompileOnlyDriver(GPUTarget("cuda", 86, 32)).activate()
+for operator in operators_named(['pair_attention']):
     for dtype in torch.float16, torch.float32:
-        task = ahead.Job(operator, Workload((4, 1, 512, 128), dtype, options={"bias": "fp32"})).task()
+        task = jobs.Job(operator, Workload((4, 1, 512, 128), dtype, options={"bias": "fp32"})).task()
         print(*(call.compile().metadata.shared for call in task.candidates[-1].calls))
 """
     assert max(map(int, python("-c", script).stdout.split())) <= 101376

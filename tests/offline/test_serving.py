@@ -6,9 +6,8 @@ import triton
 from user_operators import operator, twice, variant
 
 import kgen
-from kgen.autotune import tuning
-from kgen.autotune.ahead import Job
-from kgen.autotune.operator import task_for
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.tuner import tuning
 from kgen.cache.records import Trial
 from kgen.serving import warming
 
@@ -30,7 +29,7 @@ def double(monkeypatch, tmp_path):
 
 
 def choose(operator, n):
-    return operator._selector.choose(task_for(operator, [torch.empty(n)]))
+    return operator._selector.choose(operator.task([torch.empty(n)]))
 
 
 def test_tuning_compiles_every_specialisation_of_its_bucket(double):

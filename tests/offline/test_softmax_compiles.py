@@ -8,14 +8,15 @@ import torch
 from helpers import RAGGED, python
 
 from kgen.autotune import Workload
-from kgen.autotune.ahead import Job
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.registry import operators, operators_named
 from kgen.dtypes import DTYPES
-from kgen.ops.registry import operators
-from kgen.ops.softmax import OPERATORS
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", [operator.name for operator in OPERATORS])
+@pytest.mark.parametrize(
+    "name", [operator.name for operator in operators_named(["softmax", "log_softmax", "logsumexp"])]
+)
 def test_compiles_with_wide_loads_and_no_shuffled_tile(name, dtype):
     calls = {}
     for shape, dim in RAGGED:
@@ -38,13 +39,15 @@ def test_a_new_process_finds_fp32_binaries_on_disk_whatever_was_compiled_before_
     script = """
 import sys, torch, triton
 from triton.backends.compiler import GPUTarget
-from kgen.autotune import Workload, ahead, compat
-from kgen.ops.registry import operator_named
+from kgen.autotune import Workload
+from kgen.autotune.operators import jobs
+from kgen.runtime import compiler
+from kgen.autotune.operators.registry import operator_named
 
-compat.CompileOnlyDriver(GPUTarget("cuda", 90, 32)).activate()
+compiler.CompileOnlyDriver(GPUTarget("cuda", 90, 32)).activate()
 triton.knobs.compilation.listener = lambda cache_hit, **rest: print(cache_hit)
 for dtype in sys.argv[1:]:
-    task = ahead.Job(operator_named("softmax"), Workload((4096, 50257), getattr(torch, dtype))).task()
+    task = jobs.Job(operator_named("softmax"), Workload((4096, 50257), getattr(torch, dtype))).task()
     task.candidates[0].calls[0].compile()
 """
     env = {"TRITON_CACHE_DIR": str(tmp_path)}

@@ -1,44 +1,20 @@
 """The inputs on which candidates are checked and timed."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from kgen.autotune.buffer import memory_of
-from kgen.autotune.operator import Part
-from kgen.ops.attention import references
 from kgen.ops.attention.options import Options
 from kgen.ops.attention.references import Region
+from kgen.strides import memory_of
 
 SCORES_IN_A_CORNER = 1 << 22
 
 
-def make_typical(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
-    lengths: Tensor | None,
-    seed: Any,
-    options: Options,
-    *rest: Any,
-) -> None:
-    """Scores vary by no more than 1, whatever the scale, and a static cache is full."""
+def tame_scores(query: Tensor, options: Options) -> None:
+    """Scales a random query so that scores vary by no more than 1, whatever the scale."""
     memory_of(query).div_(max(1, abs(options.scale_for(query.shape[-1])) * query.shape[-1] ** 0.5))
-    if lengths is not None:
-        memory_of(lengths).fill_(key.shape[-2])
-    if rest:
-        _, _, _, lse, lse_rest, _ = rest
-        lse.div_(8).add_(math.log(key.shape[-2] + 1))
-        if lse_rest is not None:
-            lse_rest.div_(8)
-
-
-def forward_reference(query: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = references.forward(query, *args)
-    return out, held_to_its_precision(lse, query)
 
 
 def held_to_its_precision(lse: Tensor, query: Tensor) -> Tensor:
@@ -46,24 +22,11 @@ def held_to_its_precision(lse: Tensor, query: Tensor) -> Tensor:
     return lse.half() if query.element_size() == 2 else lse
 
 
-def forward_corners(args: Sequence[Any], outputs: Sequence[Tensor]) -> Iterator[Part]:
-    """The third output is left out: it is a rounding error, which float64 does not make."""
-    for cut_args, (out, lse), region in _corners(args, outputs[:2], whole_batch=False):
-        yield [*cut_args, region], [out[..., region.queries, :], lse[..., region.queries]]
-
-
-def backward_corners(args: Sequence[Any], outputs: Sequence[Tensor]) -> Iterator[Part]:
-    # A mask's gradient is a sum over heads, so it needs them all.
-    for cut_args, (dq, dk, dv, *dmask), region in _corners(args, outputs, whole_batch=len(outputs) > 3):
-        gradients = [dq[..., region.queries, :], dk[..., region.keys, :], dv[..., region.keys, :]]
-        yield [*cut_args, region], gradients + [tensor[..., region.keys] for tensor in dmask]
-
-
-def _corners(
-    args: Sequence[Any], outputs: Sequence[Tensor], *, whole_batch: bool
-) -> Iterator[tuple[Sequence[Any], Sequence[Tensor], Region]]:
+def corners(
+    call: Any, outputs: Sequence[Any], *, whole_batch: bool
+) -> Iterator[tuple[list[Any], Sequence[Any], Region]]:
     """The first rows of the first group of heads, and the last rows of the last."""
-    query, key = args[:2]
+    args, query, key = [*call], call.query, call.key
     heads, (kv_heads, keys), queries = query.shape[:-2].numel(), key.shape[-3:-1], query.shape[-2]
     if max(heads * queries * keys, *(tensor.numel() for tensor in args[:3])) <= SCORES_IN_A_CORNER:
         yield args, outputs, Region()

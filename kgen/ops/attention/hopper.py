@@ -5,11 +5,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import triton
 from triton import Config
 
-from kgen.autotune import Variant, autotune, heuristics
-from kgen.autotune.buffer import strides_of
-from kgen.autotune.compat import capability, processor_count
+from kgen.autotune import Variant, autotune, current_gpu, heuristics
 from kgen.ops.attention import configs, plain
 from kgen.ops.attention.configs import Space
 from kgen.ops.attention.descriptors import CONSUMER_ROWS, View
@@ -19,6 +18,9 @@ from kgen.primitives.attention.heads import padded
 from kgen.primitives.tiles import untag
 
 FEWEST_QUERIES = 64
+RENAMED = {"TEAMS": "CONSUMERS", "AHEAD": "BLOCK_STAGES", "TALL": "QUERY_TILES"}
+# The versions under which these kernels have passed their tests on a GPU.
+GLUON_HAS_RUN = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
 
 
 def _tiles(name: str, rows: str | None, arguments: Arguments) -> Any:
@@ -50,13 +52,13 @@ def _blocks(over_keys: bool, arguments: Arguments) -> tuple[int, int]:
 
 def _grid(over_keys: bool, arguments: Arguments) -> tuple[int]:
     heads, blocks = _blocks(over_keys, arguments)
-    return (min(heads * blocks, processor_count()),)
+    return (min(heads * blocks, current_gpu().sm_count),)
 
 
 def _section(over_keys: bool, arguments: Arguments) -> int:
     """Heads enough for two blocks on each SM; see kgen.primitives.attention.scheduler. Equal blocks need no sorting."""
     rules, (heads, blocks) = arguments["rules"], _blocks(over_keys, arguments)
-    return 1 if rules.right is None else max(1, min(heads, round(2 * processor_count() / blocks)))
+    return 1 if rules.right is None else max(1, min(heads, round(2 * current_gpu().sm_count / blocks)))
 
 
 @cache
@@ -73,7 +75,7 @@ def _tuned(kernel: str, offer: Callable[[Space], list[Config]], space: Space) ->
 
 def suits_gluon(problem: AttentionProblem) -> bool:
     return (
-        capability() == 90
+        current_gpu().capability == (9, 0)
         and problem.dtype != torch.float32
         and problem.bucket("queries") >= FEWEST_QUERIES
         and all(tensor.is_aligned and tensor.buffer.numel() for tensor in problem.tensors.values())
@@ -100,18 +102,21 @@ def _launch_backward(problem: AttentionProblem, find_terms: Any, dq: Any, dkv: A
         _views(problem, "q", "k", "v", "dout") | problem.arguments(),
     )
     dq[partial(_grid, False)](**inputs, **_views(problem, "dq"), terms=terms)
-    dkv[partial(_grid, True)](
-        **inputs, **_views(problem, "dk", "dv"), terms=View(terms, terms.shape, strides_of(terms))
-    )
+    dkv[partial(_grid, True)](**inputs, **_views(problem, "dk", "dv"), terms=View(terms, terms.shape, terms.stride()))
     plain.launch_dmask(problem, dmask, terms)
 
 
 HOPPER = Variant(
-    "hopper", lambda problem: [_tuned("hopper", configs.hopper, Space.of(problem))], _launch, supports=_supports
+    "hopper",
+    lambda problem: [_tuned("hopper", configs.hopper, Space.of(problem))],
+    _launch,
+    supports=_supports,
+    renamed=RENAMED,
 )
 HOPPER_BACKWARD = Variant(
     "hopper",
     _backward_kernels,
     _launch_backward,
     supports=lambda problem: _supports(problem) and bool(configs.dkv_hopper(Space.of(problem))),
+    renamed=RENAMED,
 )

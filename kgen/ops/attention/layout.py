@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from triton.language import constexpr
 
 from kgen.autotune import Buffer
-from kgen.autotune.buffer import broadcast_strides, contiguous_strides
 from kgen.primitives.attention.heads import HeadOperand
 from kgen.primitives.tiles import UNIT_STRIDE, VECTOR, tag
+from kgen.strides import broadcast_strides, contiguous_strides
 
 
 class Strided(NamedTuple):
@@ -56,7 +56,7 @@ def merge_batch(shape: Sequence[int], buffers: Mapping[str, Buffer]) -> tuple[li
     }
 
 
-def laid_out_as(model: Buffer, shape: tuple[int, ...]) -> Buffer:
+def laid_out_as(model: Any, shape: tuple[int, ...]) -> Buffer:
     """Dense, with the heads after the rows in memory if the model has them so. Transposing it back is then free."""
     *_, head_stride, row_stride, _ = broadcast_strides(model)
     if not 0 < head_stride < row_stride:

@@ -50,8 +50,12 @@ def gather_options(
     return Options(scale, softcap, left, right, bottom_right, dropout_p, tf32)
 
 
+def matmul_precision() -> str:
+    return torch.backends.cuda.matmul.fp32_precision
+
+
 def uses_tf32(query: Tensor) -> bool:
-    return query.dtype == torch.float32 and query.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return query.dtype == torch.float32 and query.is_cuda and matmul_precision() == "tf32"
 
 
 def _bounds(window: Any) -> tuple[int | None, int | None]:

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from triton import Config
 
-from kgen.autotune import Buffer, Variant, autotune, heuristics
-from kgen.autotune.compat import capability, processor_count
+from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
 from kgen.ops.attention import configs
 from kgen.ops.attention.configs import MOST_PARTS, Space
 from kgen.ops.attention.layout import sharing_of
 from kgen.ops.attention.problems import AttentionProblem
-from kgen.ops.kernels import Arguments, ceil_div, generated
+from kgen.ops.kernels import Arguments, ceil_div
 from kgen.primitives.attention.heads import padded
 from kgen.primitives.attention.weights import TERM_ROWS, TERMS
 from kgen.primitives.tiles import untag
+from kgen.templates.kernels import kernel_of
 
 
 def attention_kernel(template: str, kernel: str, dtype: torch.dtype) -> Any:
-    return generated(template, f"attention_{kernel}", dtype)
+    return kernel_of(template, f"attention_{kernel}", dtype)
 
 
 @cache
@@ -50,7 +50,7 @@ def _forward_variant(name: str, offer: Callable[[Space], list[Config]]) -> Varia
 
 
 def _parts(arguments: Arguments) -> int:
-    that_fill = arguments["waves"] * processor_count() // max(_row_blocks(arguments), 1)
+    that_fill = arguments["waves"] * current_gpu().sm_count // max(_row_blocks(arguments), 1)
     return max(1, min(that_fill, untag(arguments["sizes"].keys) // arguments["KEYS"], MOST_PARTS))
 
 
@@ -67,7 +67,7 @@ def _split_kernels(space: Space) -> list[Any]:
 
 
 def _launch_split(problem: AttentionProblem, split: Any, merge: Any) -> None:
-    pdl = capability() >= 90
+    pdl = current_gpu().capability >= (9, 0)
     chosen = split[lambda meta: (_row_blocks(meta) * meta["parts"],)](**problem.arguments("q", "k", "v"), PDL=pdl)
     merge[(problem.groups * problem.group * problem.queries,)](
         chosen["partials"],

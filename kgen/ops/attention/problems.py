@@ -9,10 +9,9 @@ import torch
 from triton.language import constexpr
 
 from kgen.autotune import Buffer, Problem
-from kgen.autotune.buffer import strides_of
 from kgen.dtypes import short_name
 from kgen.ops.arguments import check_float
-from kgen.ops.attention.layout import Strided, laid_out_as, merge_batch
+from kgen.ops.attention.layout import Strided, merge_batch
 from kgen.ops.attention.options import LONGEST, SMALLEST, Options
 from kgen.primitives.attention.band import Lengths
 from kgen.primitives.attention.dropout import DRAW_BITS, Dropout
@@ -55,56 +54,6 @@ class AttentionProblem(Problem):
         return found | {"sizes": self.shape, "rules": self.rules}
 
 
-def forward_outputs(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, *rest: Any) -> list[Any]:
-    """The result, the log-sum-exp and, under an additive mask, `lse_rest`: the log-sum-exp's rounding error."""
-    out, lse = laid_out_as(query, (*query.shape[:-1], value.shape[-1])), Buffer(query.shape[:-1], torch.float32)
-    return [out, lse, replace(lse) if mask is not None and mask.dtype.is_floating_point else None]
-
-
-def backward_outputs(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, *rest: Any) -> list[Any]:
-    """The gradients of query, key, value and, if the last argument wants it, of the mask with all its keys."""
-    dmask = Buffer((*mask.shape[:-1], key.shape[-2]), mask.dtype) if rest[-1] and mask is not None else None
-    return [*(laid_out_as(buffer, buffer.shape) for buffer in (query, key, value)), dmask]
-
-
-def forward(
-    query: Buffer,
-    key: Buffer,
-    value: Buffer,
-    mask: Buffer | None,
-    lengths: Buffer | None,
-    seed: Buffer | None,
-    options: Options,
-) -> AttentionProblem:
-    _check(query, key, value, mask, lengths)
-    out, lse, rest = forward_outputs(query, key, value, mask)
-    tensors = {"q": query, "k": key, "v": value, "out": out}
-    return _problem(tensors, {"lse": lse, "lse_rest": rest}, [out, lse, rest], mask, lengths, seed, options)
-
-
-def backward(
-    query: Buffer,
-    key: Buffer,
-    value: Buffer,
-    mask: Buffer | None,
-    lengths: Buffer | None,
-    seed: Buffer | None,
-    options: Options,
-    dout: Buffer,
-    dlse: Buffer | None,
-    out: Buffer,
-    lse: Buffer,
-    lse_rest: Buffer | None,
-    wants_dmask: bool,
-) -> AttentionProblem:
-    _check(query, key, value, mask, lengths)
-    dq, dk, dv, dmask = backward_outputs(query, key, value, mask, wants_dmask)
-    tensors = {"q": query, "k": key, "v": value, "out": out, "dout": dout, "dq": dq, "dk": dk, "dv": dv}
-    others = {"dlse": dlse, "lse": lse, "lse_rest": lse_rest, "dmask": dmask}
-    problem = _problem(tensors, others, [dq, dk, dv, dmask], mask, lengths, seed, options)
-    return replace(problem, layout=problem.layout + " dlse" * (dlse is not None) + " dmask" * (dmask is not None))
-
-
 def _check(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, lengths: Buffer | None) -> None:
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(f"query, key and value must have one dtype, not {query.dtype}, {key.dtype} and {value.dtype}")
@@ -120,22 +69,19 @@ def _check(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, lengt
         raise ValueError(f"attention takes up to {LONGEST} keys, or queries for each key head, not {longest}")
 
 
-def _problem(
-    buffers: dict[str, Buffer],
-    others: Mapping[str, Buffer | None],
-    outputs: list[Buffer | None],
-    mask: Buffer | None,
-    lengths: Buffer | None,
-    seed: Buffer | None,
-    options: Options,
+def describe_attention(
+    call: Any, per_head: Mapping[str, Any], others: Mapping[str, Any], *words: str
 ) -> AttentionProblem:
-    query, value = buffers["q"], buffers["v"]
+    """`per_head` has the further tensors that are [*batch, heads, rows, columns]. `words` end the layout."""
+    query, key, value, mask, lengths, seed, options, *_ = call
+    _check(query, key, value, mask, lengths)
+    buffers = {"q": query, "k": key, "v": value, **per_head}
     (heads, queries, head_size), (kv_heads, keys, value_size) = query.shape[-3:], value.shape[-3:]
     group, groups = heads // kv_heads if kv_heads else 1, math.prod(value.shape[:-2])
     if mask is not None:
         buffers = buffers | {"mask": mask}
     if lengths is not None:
-        per_head = replace(lengths, shape=(*lengths.shape, 1, 1, 1), strides=(*strides_of(lengths), 0, 0, 0))
+        per_head = replace(lengths, shape=(*lengths.shape, 1, 1, 1), strides=(*lengths.stride(), 0, 0, 0))
         buffers = buffers | {"lengths": per_head}
     batch, tensors = merge_batch(query.shape, buffers)
     strided_mask, strided_lengths = tensors.pop("mask", None), tensors.pop("lengths", None)
@@ -167,8 +113,7 @@ def _problem(
     return AttentionProblem(
         dtype=query.dtype,
         sizes=sizes,
-        outputs=[output for output in outputs if output is not None],
-        layout=_layout(shape, rules, tensors, strided_mask),
+        layout=" ".join([_layout(shape, rules, tensors, strided_mask), *words]),
         tensors=tensors,
         others=others,
         shape=shape,

@@ -5,7 +5,7 @@ against float64 is a fair measure for a kernel's.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,17 +31,8 @@ WHOLE = Region()
 class _Tile:
     """The scores of some queries against some keys, with the factors that go with them."""
 
-    def __init__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        lengths: Tensor | None,
-        seed: Tensor | None,
-        options: Options,
-        region: Region,
-    ) -> None:
+    def __init__(self, call: Any, region: Region) -> None:
+        query, key, value, mask, lengths, seed, options, *_ = call
         self._dtype, self._options = query.dtype, options
         self._heads = key.shape[-3], query.shape[-3] // max(key.shape[-3], 1)
         self.scale = options.scale_for(query.shape[-1])
@@ -94,7 +85,7 @@ def factor(tensor: Tensor, dtype: torch.dtype, tf32: bool) -> Tensor:
 
 
 def weigh(scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The weights, their divisor, the log-sum-exp, and what rounding took from that. A row of -inf weighs 0."""
+    """The weights, their divisor, the log-sum-exp, and its rounding error. A row of -inf weighs 0."""
     lowest = torch.finfo(scores.dtype).min
     row_max = torch.nn.functional.pad(scores.detach(), (0, 1), value=lowest).amax(-1, keepdim=True)
     weights = (scores - row_max).exp()
@@ -105,44 +96,21 @@ def weigh(scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return weights, divisor, lse.masked_fill(row_sum == 0, -math.inf).squeeze(-1), rest.squeeze(-1)
 
 
-def forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    lengths: Tensor | None,
-    seed: Tensor | None,
-    options: Options,
-    region: Region = WHOLE,
-) -> tuple[Tensor, ...]:
-    tile = _Tile(query, key, value, mask, lengths, seed, options, region._replace(keys=ALL))
+def forward(call: Any, region: Region = WHOLE) -> tuple[Tensor, Tensor, Tensor | None]:
+    tile = _Tile(call, region._replace(keys=ALL))
     weights, divisor, lse, rest = weigh(tile.scores)
-    out = (tile.product(tile.dropped(weights), tile.v) / divisor).to(query.dtype)
-    return (out, lse, rest) if mask is not None and mask.is_floating_point() else (out, lse)
+    out = (tile.product(tile.dropped(weights), tile.v) / divisor).to(call.query.dtype)
+    return out, lse, rest if call.mask is not None and call.mask.is_floating_point() else None
 
 
-def backward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    lengths: Tensor | None,
-    seed: Tensor | None,
-    options: Options,
-    dout: Tensor,
-    dlse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    lse_rest: Tensor | None,
-    wants_dmask: bool,
-    region: Region = WHOLE,
-) -> tuple[Tensor, ...]:
-    delta = (dout.to(lse.dtype) * out).sum(-1) - (0 if dlse is None else dlse)
+def backward(call: Any, region: Region = WHOLE) -> tuple[Tensor | None, ...]:
+    dout, lse, lse_rest, mask, options = call.dout, call.lse, call.lse_rest, call.mask, call.options
+    delta = (dout.to(lse.dtype) * call.out).sum(-1) - (0 if call.dlse is None else call.dlse)
     shift = lse.masked_fill(lse == -math.inf, math.inf)
 
     def gradients(part: Region) -> tuple[_Tile, Tensor, Tensor, Tensor]:
         """The weights, and the gradients of the masked scores and of the products."""
-        tile, rows = _Tile(query, key, value, mask, lengths, seed, options, part), (..., part.queries, None)
+        tile, rows = _Tile(call, part), (..., part.queries, None)
         p = (tile.scores - shift[rows] - (0 if lse_rest is None else lse_rest[rows])).exp()
         # A batched gradient cannot be sliced whole.
         own_dout, own_delta = (dout, delta.unsqueeze(-1)) if part.queries == ALL else (dout[*rows[:2], :], delta[rows])
@@ -153,8 +121,10 @@ def backward(
     dq = tile.product(dproducts, tile.k) * tile.scale
     tile, p, ds, dproducts = gradients(region._replace(queries=ALL))
     dk, dv = tile.per_key(dproducts, tile.q) * tile.scale, tile.per_key(tile.dropped(p), dout)
-    dmask = [ds.sum_to_size(*mask.shape[:-1], ds.shape[-1]).to(mask.dtype)] if wants_dmask and mask is not None else []
-    return dq.to(query.dtype), dk.to(query.dtype), dv.to(query.dtype), *dmask
+    dmask = (
+        ds.sum_to_size(*mask.shape[:-1], ds.shape[-1]).to(mask.dtype) if call.wants_dmask and mask is not None else None
+    )
+    return *(gradient.to(call.query.dtype) for gradient in (dq, dk, dv)), dmask
 
 
 def is_seen(i: Tensor, j: Tensor, queries: int, length: Tensor | int, options: Options) -> Tensor:

@@ -5,7 +5,6 @@ query's. The mask has their rank, and kv_lengths the rank of the batch. Only the
 """
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -35,10 +34,13 @@ class Arrangement(NamedTuple):
     """The result's dimensions before the queries, if they are not the operator's."""
 
 
-@lru_cache(maxsize=1024)
 def arrange(
-    query: Shape, key: Shape, value: Shape, mask: Shape | None, lengths: Shape | None, enable_gqa: bool
+    query: Shape, key: Shape, value: Shape, mask: Shape | None = None, lengths: Shape | None = None, *, enable_gqa: bool
 ) -> Arrangement:
+    if len(query) == 4 and len(key) == 4 and key == value and mask is None and lengths is None:  # the usual call
+        is_grouped = query[1] == key[1] or (enable_gqa and 0 < key[1] < query[1] and query[1] % key[1] == 0)
+        if is_grouped and query[0] == key[0] and query[3] == key[3]:
+            return Arrangement(None, None)
     given = f"query is {list(query)}, key {list(key)} and value {list(value)}"
     if min(map(len, (query, key, value))) < 2 + enable_gqa:
         raise ValueError(f"attention needs [..., {'heads, ' * enable_gqa}length, size] tensors, but {given}")

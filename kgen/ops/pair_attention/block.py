@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear
 
+from kgen.autotune import wrapper
 from kgen.ops.arguments import autocast_dtype, check_shape, dense, flag
-from kgen.ops.calling import in_graph
-from kgen.ops.pair_attention.functions import pair_attention
+from kgen.ops.pair_attention.op import pair_attention
 from kgen.ops.pair_attention.problems import LARGEST_HEAD
 
 # M is the key's channels.
@@ -21,6 +20,7 @@ _OUT = {"out_linear_weight": "H D C", "out_linear_bias": "C"}
 _TABLES = {"nonbatched_bias": "B 1 H Q K", "attn_mask": "B N 1 1 K"}
 
 
+@wrapper()
 def gate_attention(
     query: Tensor,
     key: Tensor | None = None,
@@ -54,8 +54,6 @@ def gate_attention(
     """
     inputs = query, key, query_weight, key_weight, value_weight, qkv_weight, gate_linear_weight, gate_linear_bias
     tensors = *inputs, out_linear_weight, out_linear_bias, nonbatched_bias, attn_mask
-    if is_dynamo_compiling():
-        return in_graph("gate_attention", *tensors, has_gating, merge_qkv)
     given = dict(zip(["query", *_SEPARATE, *_MERGED, *_GATE, *_OUT, *_TABLES], tensors, strict=True))
     return _block(given, flag("has_gating", has_gating), flag("merge_qkv", merge_qkv))
 

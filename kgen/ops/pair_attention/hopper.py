@@ -3,10 +3,9 @@
 from functools import cache, partial
 from typing import Any
 
-from kgen.autotune import Variant, autotune, heuristics
-from kgen.autotune.compat import processor_count
+from kgen.autotune import Variant, autotune, current_gpu, heuristics
 from kgen.ops.attention.descriptors import CONSUMER_ROWS, View
-from kgen.ops.attention.hopper import suits_gluon
+from kgen.ops.attention.hopper import RENAMED, suits_gluon
 from kgen.ops.kernels import Arguments, ceil_div
 from kgen.ops.pair_attention import configs
 from kgen.ops.pair_attention.configs import Space
@@ -32,7 +31,7 @@ def _launch(problem: PairProblem, repack: Any, kernel: Any) -> None:
     def grid(meta: Arguments) -> tuple[int]:
         rows = meta["QUERY_TILES"] * CONSUMER_ROWS
         blocks = ceil_div(problem.sharers, meta["SHARERS"]) * ceil_div(problem.queries, rows)
-        return (min(bias_matrices(problem.shape) * blocks, processor_count()),)
+        return (min(bias_matrices(problem.shape) * blocks, current_gpu().sm_count),)
 
     tensors, tables = dict(problem.tensors), dict(problem.tables)
     if "bias" in tables:
@@ -42,4 +41,4 @@ def _launch(problem: PairProblem, repack: Any, kernel: Any) -> None:
     kernel[grid](**{"bias": None, "gate": None, **views, **problem.arguments("lse", "lse_rest"), "rules": rules})
 
 
-HOPPER = Variant("hopper", lambda problem: _kernels(Space.of(problem)), _launch, supports=suits_gluon)
+HOPPER = Variant("hopper", lambda problem: _kernels(Space.of(problem)), _launch, supports=suits_gluon, renamed=RENAMED)

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from kgen.autotune import Buffer, Variant, autotune, heuristics
-from kgen.autotune.compat import processor_count
+from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
 from kgen.ops.attention.layout import Strided
 from kgen.ops.attention.plain import terms_for
-from kgen.ops.kernels import Arguments, ceil_div, generated
+from kgen.ops.kernels import Arguments, ceil_div
 from kgen.ops.pair_attention import configs
 from kgen.ops.pair_attention.configs import Space
 from kgen.ops.pair_attention.problems import MOST_SHARERS, PairProblem, as_table
 from kgen.primitives.attention.scores import Rules
 from kgen.primitives.tiles import VECTOR, tag, untag
+from kgen.templates.kernels import kernel_of
 
 REPACK_SIDE, MERGE_TILE = 32, 1024
 # Programs for each SM, when the bias's gradient is summed in parts.
@@ -31,7 +31,7 @@ Place = Callable[[PairProblem, Any], Rules]
 
 
 def pair_kernel(template: str, kernel: str, dtype: torch.dtype) -> Any:
-    return generated(template, f"pair_attention_{kernel}", dtype)
+    return kernel_of(template, f"pair_attention_{kernel}", dtype)
 
 
 def aligned(name: str, problem: PairProblem, repack: Any) -> Strided:
@@ -60,7 +60,7 @@ def _repacked(problem: PairProblem, repack: Any) -> Rules:
 
 
 def _parts(arguments: Arguments) -> int:
-    that_fill = ceil_div(WAVES * processor_count(), max(_bias_tiles(arguments), 1))
+    that_fill = ceil_div(WAVES * current_gpu().sm_count, max(_bias_tiles(arguments), 1))
     return max(1, min(that_fill, untag(arguments["sizes"].batch[1]) // FEWEST_IN_A_PART))
 
 

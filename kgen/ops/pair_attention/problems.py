@@ -1,22 +1,23 @@
 """Checks a call, and describes it to the tuner and to the kernels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from triton.language import constexpr
 
 from kgen.autotune import Buffer
-from kgen.autotune.buffer import broadcast_strides, dense_like
 from kgen.dtypes import short_name
 from kgen.ops.arguments import check_float, check_shape
 from kgen.ops.attention.layout import Strided
-from kgen.ops.attention.options import LONGEST, Options
+from kgen.ops.attention.options import LONGEST
 from kgen.ops.attention.problems import AttentionProblem
+from kgen.ops.pair_attention.shapes import DIMENSIONS
 from kgen.primitives.attention.heads import Sizes
 from kgen.primitives.attention.scores import Rules
 from kgen.primitives.tiles import VECTOR, tag, untag
+from kgen.strides import broadcast_strides
 
 LARGEST_HEAD = 128
 # Past these the winner no longer changes, and a longer input should not wait for tuning.
@@ -37,82 +38,13 @@ class PairProblem(AttentionProblem):
         return self.rules._replace(**operands, columns=columns)
 
 
-def forward_outputs(query: Buffer, *rest: Any) -> list[Any]:
-    """The result, the log-sum-exp, and `lse_rest`: the log-sum-exp's rounding error."""
-    return [_like(query), Buffer(query.shape[:-1], torch.float32), Buffer(query.shape[:-1], torch.float32)]
-
-
-def backward_outputs(
-    query: Buffer, key: Buffer, value: Buffer, bias: Any, mask: Any, gate: Any, *rest: Any
-) -> list[Any]:
-    """The gradients of query, key, value and gate, and of the bias if the last argument wants it."""
-    dbias = Buffer(bias.shape, bias.dtype) if rest[-1] and bias is not None else None
-    return [_like(query), _like(key), _like(value), gate and _like(gate), dbias]
-
-
-def forward(
-    query: Buffer,
-    key: Buffer,
-    value: Buffer,
-    bias: Buffer | None,
-    mask: Buffer | None,
-    gate: Buffer | None,
-    options: Options,
-) -> PairProblem:
-    _check(query, key, value, bias, mask, gate)
-    out, lse, rest = forward_outputs(query)
-    buffers = {"q": query, "k": key, "v": value, "gate": gate, "out": out}
-    return _problem(buffers, {"lse": lse, "lse_rest": rest}, [out, lse, rest], bias, mask, options)
-
-
-def backward(
-    query: Buffer,
-    key: Buffer,
-    value: Buffer,
-    bias: Buffer | None,
-    mask: Buffer | None,
-    gate: Buffer | None,
-    options: Options,
-    dout: Buffer,
-    out: Buffer,
-    lse: Buffer,
-    lse_rest: Buffer,
-    wants_dbias: bool,
-) -> PairProblem:
-    _check(query, key, value, bias, mask, gate)
-    dq, dk, dv, dgate, dbias = outputs = backward_outputs(query, key, value, bias, mask, gate, wants_dbias)
-    buffers = {"q": query, "k": key, "v": value, "gate": gate, "out": out, "dout": dout}
-    buffers |= {
-        "do": dout if gate is None else Buffer(query.shape, query.dtype),
-        "dq": dq,
-        "dk": dk,
-        "dv": dv,
-        "dgate": dgate,
-    }
-    others = {"lse": lse, "lse_rest": lse_rest, "dbias": dbias}
-    problem = _problem(buffers, others, outputs, bias, mask, options)
-    return replace(problem, layout=problem.layout + " dbias" * (dbias is not None))
-
-
-def _like(model: Buffer) -> Buffer:
-    """If the model is a transposed view, transposing the result back is free."""
-    return dense_like(model, model.dtype, dense_rows=True)
-
-
 def _check(
     query: Buffer, key: Buffer, value: Buffer, bias: Buffer | None, mask: Buffer | None, gate: Buffer | None
 ) -> None:
     known: dict[str, int] = {}
-    for name, buffer, letters in [
-        ("query", query, "B N H Q D"),
-        ("key", key, "B N H K D"),
-        ("value", value, "B N H K D"),
-        ("bias", bias, "B 1 H Q K"),
-        ("mask", mask, "B N 1 1 K"),
-        ("gate", gate, "B N H Q D"),
-    ]:
+    for (name, letters), buffer in zip(DIMENSIONS.items(), (query, key, value, bias, mask, gate), strict=True):
         if buffer is not None:
-            check_shape(name, buffer.shape, letters, known)
+            check_shape(name, buffer.shape, " ".join(f"B{letters}"), known)
     check_float("pair_attention", query.dtype)
     for name, buffer in ("key", key), ("value", value), ("gate", gate):
         if buffer is not None and buffer.dtype != query.dtype:
@@ -127,14 +59,11 @@ def _check(
         raise ValueError(f"pair_attention takes up to {LONGEST} queries or keys, not {longest}")
 
 
-def _problem(
-    buffers: Mapping[str, Buffer | None],
-    others: Mapping[str, Buffer | None],
-    outputs: list[Buffer | None],
-    bias: Buffer | None,
-    mask: Buffer | None,
-    options: Options,
-) -> PairProblem:
+def describe_pairs(call: Any, per_head: Mapping[str, Any], others: Mapping[str, Any], *last_words: str) -> PairProblem:
+    """`per_head` has the further tensors that are laid out as the query or the key is. `last_words` end the layout."""
+    bias, mask, options = call.bias, call.mask, call.options
+    _check(call.query, call.key, call.value, bias, mask, call.gate)
+    buffers = {"q": call.query, "k": call.key, "v": call.value, "gate": call.gate, **per_head}
     tensors = {name: _strided(buffer) for name, buffer in buffers.items() if buffer}
     query, keys = tensors["q"].buffer, tensors["k"].buffer.shape[-2]
     entries, sharers, heads, queries, head_size = query.shape
@@ -150,6 +79,7 @@ def _problem(
         **{f"{name}={short_name(table.buffer.dtype)},{table.kind}": True for name, table in tables.items()},
         "gate": "gate" in tensors,
         "tf32": options.tf32,
+        **dict.fromkeys(last_words, True),
     }
     return PairProblem(
         dtype=query.dtype,
@@ -159,7 +89,6 @@ def _problem(
             "queries": min(queries, LONGEST_TUNED),
             "keys": min(max(keys, SHORTEST), LONGEST_TUNED),
         },
-        outputs=[output for output in outputs if output is not None],
         layout=" ".join(word for word, applies in words.items() if applies),
         tensors=tensors,
         others={name: None for name in buffers if name not in tensors} | dict(others),

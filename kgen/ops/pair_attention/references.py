@@ -1,6 +1,7 @@
 """Pair attention in torch, for CPU tensors and for checking candidates. It rounds as attention's reference does."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from kgen.ops.attention.references import factor, weigh
 from kgen.primitives.attention.pairs import PADDED
 
 
-def _scores(query: Tensor, key: Tensor, bias: Tensor | None, mask: Tensor | None, options: Options) -> Tensor:
+def _scores(call: Any) -> Tensor:
+    query, key, bias, mask, options = call.query, call.key, call.bias, call.mask, call.options
     scores = _product(query, key.mT, options) * options.scale_for(query.shape[-1])
     if bias is not None:
         scores = scores + bias
@@ -26,39 +28,18 @@ def _product(left: Tensor, right: Tensor, options: Options) -> Tensor:
     return factor(left, right.dtype, options.tf32) @ factor(right, right.dtype, options.tf32)
 
 
-def forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    gate: Tensor | None,
-    options: Options,
-) -> tuple[Tensor, Tensor, Tensor]:
-    weights, divisor, lse, rest = weigh(_scores(query, key, bias, mask, options))
-    out = _product(weights, value, options) / divisor
-    return (out if gate is None else out * gate.to(out.dtype).sigmoid()).to(query.dtype), lse, rest
+def forward(call: Any) -> tuple[Tensor, Tensor, Tensor]:
+    weights, divisor, lse, rest = weigh(_scores(call))
+    out = _product(weights, call.value, call.options) / divisor
+    return (out if call.gate is None else out * call.gate.to(out.dtype).sigmoid()).to(call.query.dtype), lse, rest
 
 
-def backward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    gate: Tensor | None,
-    options: Options,
-    dout: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    lse_rest: Tensor,
-    wants_dbias: bool,
-    only_dbias: bool = False,
-) -> list[Tensor]:
+def backward(call: Any, only_dbias: bool = False) -> list[Tensor]:
     """delta is put right once, as in the kernels. That matters when `out` and `lse` are random."""
+    query, key, value, bias, mask, gate, options, dout, out, lse, lse_rest, wants_dbias = call
     parts, shift = dout.to(lse.dtype) * out, lse.masked_fill(lse == -math.inf, math.inf)
     do = dout if gate is None else (dout * gate.to(lse.dtype).sigmoid()).to(dout.dtype)
-    p = (_scores(query, key, bias, mask, options) - shift[..., None] - lse_rest[..., None]).exp()
+    p = (_scores(call) - shift[..., None] - lse_rest[..., None]).exp()
     kept = p if mask is None or mask.is_floating_point() else p.where(mask, 0)
     first_ds = kept * (_product(do, value.mT, options) - parts.sum(-1, keepdim=True))
     shortfall = first_ds.sum(-1, keepdim=True)

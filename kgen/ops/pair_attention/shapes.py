@@ -9,7 +9,7 @@ from torch import Tensor
 DIMENSIONS = {"query": "NHQD", "key": "NHKD", "value": "NHKD", "bias": "1HQK", "mask": "N11K", "gate": "NHQD"}
 
 
-def broadcast(**tensors: Any) -> tuple[list[Any], tuple[int, ...] | None]:
+def broadcast(tensors: dict[str, Any]) -> tuple[dict[str, Any], tuple[int, ...] | None]:
     """The tensors, and the result's dimensions before Q if they are not the operator's."""
     given: dict[str, Tensor] = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     for name in "query", "key", "value":
@@ -28,7 +28,7 @@ def broadcast(**tensors: Any) -> tuple[list[Any], tuple[int, ...] | None]:
             raise ValueError(f"{name} must broadcast to {pattern} = {list(full)}, and is {list(tensor.shape)}")
         if len(batch) != 1 or tensor.shape != full:
             tensors[name] = tensor.expand(full).reshape(math.prod(batch), *full[-4:])
-    return list(tensors.values()), None if rank == 5 else (*batch, rows, heads)[-(rank - 2) :] if rank > 2 else ()
+    return tensors, None if rank == 5 else (*batch, rows, heads)[-(rank - 2) :] if rank > 2 else ()
 
 
 def _before_q(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:

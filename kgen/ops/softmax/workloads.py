@@ -35,3 +35,7 @@ WORKLOADS = [
     for dtype in (torch.bfloat16, torch.float16, torch.float32)
     for shape, dim in SMALL_SHAPES + MODEL_SHAPES
 ]
+
+# Between them they reach every variant, and no size fills its tiles.
+RAGGED_SHAPES = [((2, 2051), 1), ((3, 16411), 1), ((2, 150, 24), 1), ((2100, 24), 0), ((41, 15, 3), 1)]
+EDGE_CASES = [Workload(shape, torch.bfloat16, dim) for shape, dim in RAGGED_SHAPES]

@@ -1,0 +1,1 @@
+"""`libentry`, `autotune` and `heuristics`, which tune a Triton kernel on copies of its arguments."""

@@ -1,0 +1,1 @@
+"""Operators: functions of tensors with several variants, and all that is derived from their definitions."""

@@ -1,0 +1,16 @@
+"""Lets Dynamo put a call into its graph whole. What traces that graph later finds the operator's torch.library op."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kgen.runtime.compat import KERNEL_TYPES
+
+
+def in_graph(key: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if any(isinstance(value, (torch.Generator, *KERNEL_TYPES)) for value in (*args, *kwargs.values())):
+        return torch.compiler.disable(function)(*args, **kwargs)  # no graph can hold one
+    from kgen.autotune.operators._dynamo import call  # importing Dynamo takes a second
+
+    return call(key, *args, **kwargs)

@@ -1,0 +1,127 @@
+"""Finds operators: those of each `op` module under kgen.ops, and of each module that users name or register.
+
+A module's operators are those that its Definitions make, and any that it lists in `OPERATORS`.
+"""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kgen.autotune.operators.defined import DefinedOperator
+from kgen.autotune.operators.explanation import Explanation, explain_task
+from kgen.autotune.operators.operator import Operator
+from kgen.autotune.operators.wrapper import first_task, is_wrapper
+
+ENTRY_POINTS = "kgen.operators"
+
+# By the folder that a module is imported from, and its name.
+_included: dict[tuple[str, str], ModuleType] = {}
+
+
+def include(module: str) -> None:
+    """Adds a user's operators, from a `.py` file or a module's name."""
+    path = Path(module).absolute()
+    if path.suffix != ".py":
+        return _include([(str(Path.cwd()), module)])
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    sys.path.append(str(path.parent))
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    if found is None or found.origin is None or Path(found.origin).resolve() != path.resolve():
+        raise ValueError(f"rename {path}: Python cannot import it as {path.stem}, or has another module of that name")
+    return _include([(str(path.parent), path.stem)])
+
+
+def portable_finder() -> Callable[[str], Operator]:
+    """`operator_named` for another process, which must first import what this one has."""
+    return partial(_named_after_including, tuple(_included))
+
+
+def _named_after_including(modules: Iterable[tuple[str, str]], name: str) -> Operator:
+    _include(modules)
+    return operator_named(name)
+
+
+def _include(modules: Iterable[tuple[str, str]]) -> None:
+    for folder, name in modules:
+        if (folder, name) not in _included:
+            sys.path.append(folder)
+            _included[folder, name] = _imported(name)
+            operators.cache_clear()
+
+
+def _imported(name: str) -> ModuleType:
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:
+        raise ValueError(f"cannot import {name}: {type(error).__name__}: {error}") from error
+    listed = getattr(module, "OPERATORS", ())
+    is_list = isinstance(listed, list | tuple) and all(isinstance(operator, Operator) for operator in listed)
+    if not is_list or not (hasattr(module, "OPERATORS") or _operators_in(module)):
+        raise ValueError(
+            f"{module.__file__} must have a Definition, or a list of kgen.autotune.Operator named OPERATORS"
+        )
+    return module
+
+
+def _operators_in(module: ModuleType) -> list[Operator]:
+    defined = (vars(value).get("operator") for value in vars(module).values() if isinstance(value, type))
+    return [*(one for one in defined if isinstance(one, DefinedOperator)), *getattr(module, "OPERATORS", ())]
+
+
+def _built_in() -> list[ModuleType]:
+    folder = Path(__file__).parents[2] / "ops"
+    names = [module.name for module in pkgutil.iter_modules([str(folder)]) if module.ispkg]
+    return [importlib.import_module(f"kgen.ops.{name}.op") for name in names]
+
+
+@cache
+def operators() -> dict[str, Operator]:
+    registered = [_imported(entry.module) for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)]
+    found: dict[str, Operator] = {}
+    for module in (*_built_in(), *registered, *_included.values()):
+        for operator in _operators_in(module):
+            if found.setdefault(operator.name, operator) is not operator:
+                raise ValueError(f"{module.__name__} declares {operator.name!r}, and another operator has that name")
+    return found
+
+
+def operator_named(name: str) -> Operator:
+    if name not in operators():
+        raise ValueError(f"there is no operator {name!r}; choose from {', '.join(operators())}")
+    return operators()[name]
+
+
+def operators_named(names: Sequence[str]) -> list[Operator]:
+    """`softmax` brings `softmax.backward` with it, and no names bring all."""
+    prefixes = tuple(f"{operator_named(name).name}." for name in names) or ("",)
+    return [operator for name, operator in operators().items() if f"{name}.".startswith(prefixes)]
+
+
+def explain(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Says which variant and config a call would run, and why, without running it.
+
+    >>> print(kgen.explain(kgen.softmax, x, dim=-1))
+
+    `operator` is a wrapper such as kgen's own functions, an Operator, or a name. The rest are the call's arguments.
+    """
+    if isinstance(operator, str):
+        operator = operator_named(name := operator)
+        if isinstance(operator, DefinedOperator):
+            public = getattr(sys.modules.get(operator.definition.__module__), name, None)
+            operator = public if public is not None and is_wrapper(public) else operator
+    if is_wrapper(operator) or isinstance(operator, DefinedOperator):
+        return explain_task(first_task(operator, *args, **kwargs))
+    if not isinstance(operator, Operator):
+        raise TypeError(f"explain takes one of kgen's functions, its name or an Operator, not {operator!r}")
+    call = inspect.signature(operator.describe).bind(*args, **kwargs)
+    call.apply_defaults()
+    return explain_task(operator.task(list(call.arguments.values())))

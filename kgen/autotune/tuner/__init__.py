@@ -1,0 +1,1 @@
+"""Finds the fastest candidate of a task that is right, and keeps the choice."""

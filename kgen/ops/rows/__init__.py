@@ -1,1 +1,0 @@
-"""What every row reduction shares: the layout of its rows, and the schedules' configs and launches."""

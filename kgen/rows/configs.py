@@ -1,0 +1,153 @@
+"""The configs worth timing for a bucket, for each schedule, the best guess first.
+
+They are the neighbourhood of what won wide searches on an H100. Each costs a compile on a first call, so they are few.
+A tile is sized by its *depth*: the elements of each input that one thread holds.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from triton import Config
+
+from kgen.primitives.tiles import VECTOR
+from kgen.rows.problem import RowProblem
+
+WARP = 32
+MOST_WARPS = 32
+# Half of an SM's registers, in float32 values.
+LARGEST_TILE = 32768
+# Rows across memory: 32 of them fill 64 bytes or more. Wider tiles spend their gain on reducing across warps.
+CROSSWISE_ROWS = 32
+# So many keep the GPU busy with programs of one warp, which reduce without shared memory.
+ROWS_FOR_LONE_WARPS = 32768
+# A shared row is of use only while all its programs run at once, and each of them reads every part's statistics.
+MOST_SHARED_PARTS, MOST_SHARED_SLOTS = 128, 1024
+
+
+class Space(NamedTuple):
+    """All that the configs depend on. The sizes are a bucket's upper bounds."""
+
+    template: str | Path
+    dtype: torch.dtype
+    inner: bool
+    crosswise: bool
+    vectorised: bool
+    n: int
+    rows: int
+    run: int
+    """How many rows a tile can span."""
+    reads_two: bool
+    per_row: bool
+    may_split: bool
+
+    @classmethod
+    def of(cls, problem: RowProblem) -> "Space":
+        rows, (n, count, run) = problem.rows, map(problem.bucket, ("n", "rows", "run"))
+        layout = rows.inner, rows.crosswise, rows.vectorised
+        traits = problem.reads_two, problem.per_row, problem.may_split
+        return cls(problem.template, problem.dtype, *layout, n, count, run, *traits)
+
+    @property
+    def depth(self) -> int:
+        """The depth at which the values take 32 registers."""
+        return 32 // (1 + self.reads_two) // (1 + (self.dtype == torch.float64))
+
+    @property
+    def width(self) -> int:
+        """The rows that a tile of long rows spans."""
+        return min(CROSSWISE_ROWS, self.run) if self.crosswise else 1
+
+
+def one_tile(space: Space) -> list[Config]:
+    depth, width = space.depth, space.width
+    deepest = min(64, 4 * depth) if space.dtype != torch.float64 else 2 * depth
+    shapes = [(width, depth, 1), (width, 2 * depth, 1), (width, depth // 2, 1), (width, depth // 2, 4)]
+    if space.n * width >= LARGEST_TILE // 2:
+        shapes = [(width, 2 * depth, 1), (width, depth, 1), (width, deepest, 1)]
+    if width == CROSSWISE_ROWS:
+        shapes += [(width // 2, 2 * depth, 1)] if space.n > 64 else [(2 * width, 2 * depth, 2)]
+    configs = []
+    for least_rows, depth, least_warps in shapes:
+        rows = min(space.run, max(least_rows, least_warps * WARP * depth // space.n))
+        warps = max(1, rows * space.n // (WARP * depth))
+        if rows * space.n <= LARGEST_TILE and warps <= MOST_WARPS:
+            configs.append(Config({"ROWS": rows, "TILE": space.n}, num_warps=warps))
+    return _distinct(configs)
+
+
+def online(space: Space) -> list[Config]:
+    depth, rows = space.depth, space.width
+    if space.rows // rows < 32 and space.n * rows > 1 << 20:
+        if space.may_split:
+            return []  # a few programs would crawl through it, and even timing that is slow
+        rows = min(rows, VECTOR)
+    if space.crosswise and space.n * rows >= 8 * LARGEST_TILE:  # few programs, so each needs much under way
+        shapes = [(2 * depth, 16), (depth, 32)]
+    elif space.crosswise:
+        shapes = [(depth, 16), (depth, 8), (depth // 2, 4)]
+    elif space.per_row and space.vectorised:  # no second pass wants the rows in L2, so many may be under way
+        shapes = [(depth, 16), (depth, 4)]
+    else:
+        shapes = [(depth, 16), (depth, 32), (depth, 8)] if space.vectorised else [(depth // 2, 16), (depth // 2, 8)]
+    tiles = [(depth * WARP * warps // rows, warps) for depth, warps in shapes]
+    configs = [Config({"ROWS": rows, "TILE": tile}, num_warps=warps) for tile, warps in tiles if tile < space.n][:2]
+    if space.crosswise and space.run >= 2 * rows and space.rows >= ROWS_FOR_LONE_WARPS and depth < space.n:
+        configs.append(Config({"ROWS": 2 * rows, "TILE": depth}, num_warps=1))
+    return configs
+
+
+def split(space: Space) -> list[Config]:
+    """The partial statistics take ROWS values for each program, which is 1 MiB at most."""
+    depth, width = space.depth, space.width
+    shapes = [(width, depth, 4, 1024), (width, depth, 8, 1024), (width, depth, 4, 512)]
+    if width == CROSSWISE_ROWS:
+        shapes = [(min(2 * width, space.run), 2 * depth, 8, 512), (width, 2 * depth, 8, 512), (width, depth, 4, 1024)]
+    if not space.may_split or (space.per_row and space.n * space.rows <= 1 << 16):  # not worth a second launch
+        return []
+    configs = []
+    for rows, depth, warps, programs in shapes:
+        tile = (depth if space.vectorised else depth // 2) * WARP * warps // rows
+        parts = min(programs * rows // space.rows, space.n // tile, 8192 // rows)
+        if parts >= 2 and space.n * rows > 8192:
+            configs.append(Config({"ROWS": rows, "TILE": tile, "PARTS": parts}, num_warps=warps))
+    return _distinct(configs)
+
+
+def shared(space: Space) -> list[Config]:
+    """Programs wait with their tile in registers, so a cap on those, which lets more of them run, often wins."""
+    if space.dtype == torch.float64 or space.per_row or space.n * space.width <= 8192:
+        return []
+    width, is_half = space.width, space.dtype.itemsize == 2
+    shapes: list[tuple[int, int, int, bool, int | None]]  # rows, depth, warps, reload, registers
+    if not space.vectorised:
+        shapes = [(width, 16, 4, False, None), (width, 16, 16, False, None)]
+    elif width == CROSSWISE_ROWS and space.reads_two:
+        shapes = [(width // 2, 32, 8, False, 128), (width, 32, 16, False, None), (width, 32, 8, True, 80)]
+    elif width == CROSSWISE_ROWS:
+        shapes = [(width, 64, 8, False, 128), (width, 64, 16, False, None)]
+    elif space.reads_two:
+        shapes = [(width, 32, 4, True, None), (width, 32, 4, True, 64), (width, 16, 4, True, 40)]
+    elif is_half:
+        shapes = [(width, 32, 4, False, None), (width, 64, 4, False, 96), (width, 64, 2, False, 96)]
+    else:
+        shapes = [(width, 32, 4, False, None), (width, 32, 8, False, 64)]
+    configs = []
+    for rows, depth, warps, reload, registers in shapes:
+        tile = depth * WARP * warps // rows
+        parts = space.n // tile
+        if 2 <= parts <= min(MOST_SHARED_PARTS, MOST_SHARED_SLOTS // rows) and _slots_are_small(space, parts):
+            lanes = max(parts, WARP * warps // rows)  # see exchange.poll
+            values = {"ROWS": rows, "TILE": tile, "LANES": lanes, "RELOAD": reload}
+            configs.append(Config(values, num_warps=warps, maxnreg=registers))
+    return configs
+
+
+def _slots_are_small(space: Space, parts: int) -> bool:
+    """Under 1% of the input, even for the bucket's shortest row, which has just started one more part."""
+    return 8 * (parts // 2 + 1) < 0.01 * (space.n // 2) * space.dtype.itemsize
+
+
+def _distinct(configs: Iterable[Config]) -> list[Config]:
+    return list(dict.fromkeys(configs))

@@ -1,0 +1,114 @@
+"""Small facts about torch and Triton that take their private names."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import triton
+from torch.autograd import forward_ad
+from triton.runtime import driver, interpreter
+from triton.runtime.jit import JITFunction
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
+ROCM_REFUSAL = "kgen's operators need an NVIDIA GPU, and this torch is built for AMD's ROCm"
+
+# These are called on every launch, where torch's Python wrappers around them would show.
+deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+F = TypeVar("F", bound=Callable[..., Any])
+Grid = tuple[int, int, int]
+Arguments = dict[str, Any]
+
+_driver_lock = threading.Lock()
+
+
+def active_driver() -> Any:
+    """Triton makes it on first use, and two threads that did so together would each get types of their own."""
+    if driver._active is None:
+        with _driver_lock:
+            return driver.active
+    return driver._active
+
+
+def is_rocm() -> bool:
+    return torch.version.hip is not None
+
+
+def is_profiled(runtime: Any = triton.knobs.runtime) -> bool:
+    """If so, launches must go through Triton. A profiler adds its hook to a chain, or assigns a plain function."""
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def in_forward_mode_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_tracing() -> bool:
+    """By `torch.jit.trace` or `make_fx`, neither of which would see a launch."""
+    return torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def never_compiled(function: F) -> F:
+    """After a graph break, Dynamo compiles each function that is called. This one and its callees are left alone.
+
+    `torch.compiler.disable` would import Dynamo, which takes a second, and would add to the cost of every launch.
+    """
+    with suppress(AttributeError, TypeError):  # without these names a graph break is only slower
+        frames: Any = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def unregister(library: torch.library.Library) -> None:
+    """At once, and not when it is collected."""
+    library._destroy()
+
+
+def forget_dispatch(op: Any) -> None:
+    """Tracing remembers which key had a kernel. If that is gone, a later trace would drop the op's gradient."""
+    op._dispatch_cache.clear()
+
+
+def is_batched(value: Any) -> bool:
+    """As the gradients of `torch.autograd.grad(is_grads_batched=True)` are, or those under `torch.vmap`."""
+    kinds = torch._C._functorch
+    return isinstance(value, torch.Tensor) and (kinds.is_legacy_batchedtensor(value) or kinds.is_batchedtensor(value))
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """To be called with `device` current."""
+    if device.type == "cuda":
+        # Inductor's allocator, which skips the dispatcher.
+        return partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+def is_descriptor(value: Any) -> bool:
+    """A TMA descriptor made on the host, of Triton's class or of Gluon's."""
+    return type(value).__name__ == "TensorDescriptor"
+
+
+def with_base(descriptor: Any, base: Any) -> Any:
+    """A copy for another tensor of the same layout, without the constructor's checks."""
+    copied = object.__new__(type(descriptor))
+    copied.__dict__ = descriptor.__dict__ | {"base": base}
+    return copied

@@ -1,0 +1,77 @@
+"""A call's signature: all that Triton specialises on, all that a heuristic may read, and torch's settings."""
+
+import enum
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
+
+from kgen import modes
+from kgen.runtime.compat import KERNEL_TYPES, any_autocast, deterministic, is_descriptor, is_profiled
+
+ALIGNMENT = 16
+"""Triton compiles for whether an address is a multiple of this many bytes."""
+
+_VALUE_TYPES = (int, str, enum.Enum, torch.dtype, tl.dtype, *KERNEL_TYPES)
+
+
+class NoSignature(TypeError):
+    """An argument may change from call to call in ways that a key cannot see."""
+
+
+def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
+    """Raises RuntimeError for a tensor that has no memory of its own."""
+    autocast = any_autocast() and _autocast_dtypes()
+    key = [modes.epoch, deterministic(), is_grad_enabled(), autocast, forward_ad._current_level, is_profiled()]
+    return _extended(key, values)
+
+
+def _extended(key: list[Any], values: Iterable[Any]) -> tuple[Hashable, ...]:
+    for value in values:
+        kind = type(value)
+        if value is None or kind is int:
+            key.append(value)
+        elif kind is Tensor or isinstance(value, Tensor):
+            offset = value.data_ptr() % ALIGNMENT
+            key += (
+                kind,
+                value.shape,
+                value.stride(),
+                value.dtype,
+                value.device,
+                offset,
+                value.requires_grad,
+                value.is_neg(),
+            )
+        else:
+            key += kind, value if kind is bool or kind is str else exactly(value)
+    return tuple(key)
+
+
+def exactly(value: Any) -> Hashable:
+    """What stands for a plain value in a key, beside its type."""
+    if isinstance(value, float):
+        return value.hex()  # tells 0.0 from -0.0, and finds NaN again
+    if isinstance(value, _VALUE_TYPES):
+        return value
+    if isinstance(value, tuple) or (type(value) is list and all(type(element) is int for element in value)):
+        return _extended([], value)
+    if isinstance(value, tl.constexpr):
+        return _extended([], [value.value])
+    if is_descriptor(value):
+        return _extended([], [_descriptor_field(field) for field in vars(value).values()])
+    raise NoSignature(f"an argument of type {type(value).__name__} is not a tensor, number, string, dtype or tuple")
+
+
+def _descriptor_field(field: Any) -> Any:
+    if isinstance(field, list):
+        return tuple(field)
+    return field if isinstance(field, Tensor | tuple | str | int) else repr(field)  # such as Gluon's layout
+
+
+def _autocast_dtypes() -> Hashable:
+    cuda, cpu = torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu")
+    return cuda and torch.get_autocast_dtype("cuda"), cpu and torch.get_autocast_dtype("cpu")
