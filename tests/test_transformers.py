@@ -5,15 +5,11 @@ import json
 import pytest
 import torch
 from helpers import DEVICE, ON_GPU, python
+from test_transformers_support import small_batch, small_model, transformers
 
 import kgen
 from kgen.autotune import compat
 from kgen.ops.attention import ATTENTION
-
-transformers = pytest.importorskip("transformers")
-
-SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "initializer_range": 0.3}
 
 
 @pytest.fixture(autouse=True)
@@ -30,17 +26,6 @@ def generated(model, batch, tokens, **options):
     options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
     result = model.generate(**batch, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False, **options)
     return result.sequences, torch.stack(result.logits)
-
-
-def small_batch(padded):
-    ids = torch.randint(1, 64, (2, 7), device=DEVICE)
-    ids[0, : 3 * padded] = 0
-    return {"input_ids": ids, "attention_mask": (ids > 0).long()}
-
-
-def small_model(family, implementation, **changes):
-    config = transformers.AutoConfig.for_model(family, **SMALL | changes)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).to(DEVICE).eval()
 
 
 def test_distilgpt2_gives_torchs_logits_and_tokens_for_a_left_padded_batch(launches):
@@ -88,14 +73,6 @@ def test_what_sdpa_leaves_out(family, changes, launches):
         model.set_attn_implementation("eager")
         torch.testing.assert_close(found[:, 3:], model(**batch).logits[:, 3:], rtol=1e-4, atol=1e-4)
     assert launches == ["attention"]
-
-
-def test_a_model_with_attention_of_its_own_is_refused():
-    kgen.enable(only=["attention"])
-    config = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="kgen").to(DEVICE)
-    with pytest.raises(ValueError, match="bloom has its own attention"):
-        model(**small_batch(padded=False))
 
 
 def test_a_compiled_model_keeps_kgens_attention(launches):

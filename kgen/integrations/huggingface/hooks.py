@@ -1,0 +1,97 @@
+"""The two things that transformers' attention interface cannot do.
+
+It is not asked when a model picks a class of layer by the implementation's name, and it is not always told how the
+caller packed the batch. Both are mended for a class of model when one of them first asks for "kgen".
+"""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from kgen.integrations.huggingface.models import refusal
+from kgen.integrations.huggingface.packing import Packing
+
+_ARGUMENTS = (*Packing._fields, "encoder_hidden_states")
+_lock = threading.Lock()
+_wrappers: set[Callable[..., Any]] = set()
+_watched_configs: set[type] = set()
+# `arguments` has those of the innermost model that is running on this thread.
+_running = threading.local()
+
+
+def install() -> None:
+    with _lock:
+        choose = PreTrainedModel.get_correct_attn_implementation
+        if getattr(choose, "tells_kgen", False):
+            return
+
+        @wraps(choose)
+        def choose_and_prepare(model: Any, *args: Any, **kwargs: Any) -> str:
+            if (implementation := choose(model, *args, **kwargs)) == "kgen":
+                with _lock:
+                    _refuse_in_tables(model)
+                    _watch(model)
+            return implementation
+
+        choose_and_prepare.tells_kgen = True  # type: ignore[attr-defined]
+        PreTrainedModel.get_correct_attn_implementation = choose_and_prepare  # type: ignore[method-assign, assignment]
+
+
+def running_arguments() -> tuple[Packing, bool]:
+    """How the running model's batch is packed, and whether it also attends to an encoder's states."""
+    *packing, encoder_states = getattr(_running, "arguments", None) or [None] * len(_ARGUMENTS)
+    return Packing(*packing), encoder_states is not None
+
+
+@torch.compiler.assume_constant_result
+def is_watched(config_class: type) -> bool:
+    """It is not if "kgen" was written into a built model's config, or the layer is in no PreTrainedModel."""
+    return config_class in _watched_configs
+
+
+def _refuse_in_tables(model: Any) -> None:
+    """Turns the KeyError of `ATTENTION_CLASSES[implementation]` into a refusal. Parts that use no table still work."""
+    for name in {base.__module__ for base in type(model).__mro__}:
+        for table in list(getattr(sys.modules.get(name), "__dict__", {}).values()):
+            if type(table) is dict and isinstance(layer := table.get("eager"), type):
+                table.setdefault("kgen", partial(_refuse, layer.__name__))
+
+
+def _refuse(layer: str, config: Any = None, *args: Any, **kwargs: Any) -> None:
+    model_type = getattr(config, "model_type", None)
+    cause = "has its own attention, with a class for each implementation"
+    raise refusal(f"{model_type} ({layer})" if model_type else layer, cause)
+
+
+def _watch(model: Any) -> None:
+    """Wraps the class's `forward`, since a hook would miss `model.forward(...)`, which PEFT calls."""
+    _watched_configs.add(type(model.config))
+    owner: Any = next(base for base in type(model).__mro__ if "forward" in vars(base))
+    forward = vars(owner)["forward"]
+    if owner is torch.nn.Module or forward in _wrappers or not inspect.isfunction(forward):
+        return
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    names = [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD]
+    # A vision tower is handed the text's arguments too, and they say nothing of its patches.
+    takes_text = not {"input_ids", "position_ids"}.isdisjoint(one.name for one in parameters)
+    places = [(name, names.index(name) if name in names else sys.maxsize) for name in _ARGUMENTS if takes_text]
+
+    @wraps(forward)
+    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.config._attn_implementation != "kgen":
+            return forward(self, *args, **kwargs)
+        outer = getattr(_running, "arguments", None)
+        _running.arguments = [args[place] if place < len(args) else kwargs.get(name) for name, place in places]
+        try:
+            return forward(self, *args, **kwargs)
+        finally:
+            _running.arguments = outer
+
+    _wrappers.add(watched)
+    owner.forward = watched

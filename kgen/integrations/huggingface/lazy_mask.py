@@ -1,0 +1,91 @@
+"""A mask with no padding in it, which takes no memory unless a model reads it.
+
+"sdpa" gives None instead, and leaves each layer to say whether it is causal. Not all of them know.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+_PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "grad_fn", "_base", "_version"
+_METHODS = "size", "dim", "numel", "get_device", "stride", "storage_offset", "untyped_storage", "element_size"
+_NAMES = *_PROPERTIES, *_METHODS, *(name for name in dir(Tensor) if name.startswith(("is_", "_is_", "has_")))
+# What reads no values.
+_METADATA = {
+    *(
+        one if callable(one) else one.__get__
+        for one in (getattr(Tensor, name) for name in _NAMES if name != "is_nonzero")
+    ),
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    torch.is_floating_point,
+}
+
+
+class LazyMask(Tensor):
+    """[batch, 1, queries, keys], where each query sees every key. On first use it turns into the plain tensor."""
+
+    @classmethod
+    def of(cls, shape: Any, dtype: torch.dtype, device: Any) -> Tensor:
+        return torch.empty((), dtype=dtype, device=device).expand(shape).as_subclass(cls)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if function in _METADATA:
+                return function(*args, **kwargs)
+            if args and isinstance(mask := args[0], cls):
+                # Checkpointing, device maps and `generate` do these to a mask without caring what it holds.
+                if function in (Tensor.detach, Tensor.contiguous):
+                    return mask
+                if function is Tensor.__getitem__ and _keeps_all(args[1], mask.shape):
+                    return mask
+                if function is Tensor.to:
+                    moved = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args[1:], **kwargs)
+                    if moved.dtype == mask.dtype:
+                        return cls.of(mask.shape, mask.dtype, moved.device)
+            args, kwargs = tree_map_only(LazyMask, _built, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+class LazyCausalMask(LazyMask):
+    """Query i sees keys 0 to i."""
+
+
+def _built(mask: Tensor) -> Tensor:
+    seen = lower_triangle(mask.shape[-2], mask.shape[-1], mask.device)
+    seen = seen if isinstance(mask, LazyCausalMask) else torch.ones_like(seen)
+    dense = seen.expand(mask.shape) if mask.dtype == torch.bool else additive(seen.expand(mask.shape), mask.dtype)
+    if torch.compiler.is_compiling():
+        return dense
+    # The same object, so that it is built once, and attention sees what the model changes in place.
+    mask.data, mask.__class__ = dense, Tensor
+    return mask
+
+
+def lower_triangle(queries: int, keys: int, device: torch.device) -> Tensor:
+    return torch.arange(queries, device=device)[:, None] >= torch.arange(keys, device=device)
+
+
+def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    """As "eager" has it."""
+    return torch.zeros((), dtype=dtype, device=seen.device).where(seen, torch.finfo(dtype).min)
+
+
+def narrowed(mask: Tensor | None, seen: Tensor) -> Tensor:
+    if mask is None:
+        return seen
+    return mask.where(seen, -math.inf) if mask.is_floating_point() else mask & seen
+
+
+def _keeps_all(index: Any, shape: torch.Size) -> bool:
+    """As in `mask[:, :, :, :keys]`."""
+    if not isinstance(index, tuple) or not index:
+        return False
+    parts, sizes = (index[1:], shape[5 - len(index) :]) if index[0] is ... else (index, shape)
+    return len(parts) <= len(sizes) and all(
+        isinstance(part, slice) and part.indices(size) == (0, size, 1) for part, size in zip(parts, sizes, strict=False)
+    )

@@ -1,0 +1,55 @@
+"""The mask that a model makes once in each forward pass, and gives to its layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import sdpa_mask
+
+from kgen.integrations.huggingface import hooks, models
+from kgen.integrations.huggingface.lazy_mask import LazyCausalMask, LazyMask, additive
+from kgen.integrations.huggingface.packing import same_document
+
+
+def make_mask(
+    batch_size: int, q_length: int, kv_length: int, *, config: Any = None, dtype: Any = torch.float32, **options: Any
+) -> Tensor | None:
+    """It is None only if every query sees every key."""
+    if config is not None and models.has_own_attention(config.model_type):
+        raise models.refusal(config.model_type, "has its own attention")
+    is_boolean = config is None or models.takes_boolean_masks(type(config))
+    is_causal = "allow_is_bidirectional_skip" not in options or options.get("allow_is_causal_skip", True)
+    together = None if q_length == 1 else _within_documents(batch_size, q_length, kv_length, is_causal, options)
+    if together is not None:
+        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+
+    mask: Any = sdpa_mask(batch_size=batch_size, q_length=q_length, kv_length=kv_length, **options)
+    if mask is None:
+        kind = LazyCausalMask if is_causal and q_length > 1 else LazyMask
+        if kind is LazyMask and is_boolean:  # such a model knows which of its layers are not causal
+            return None
+        shape = batch_size, 1, q_length, kv_length
+        return kind.of(shape, torch.bool if is_boolean else dtype, options.get("device", "cpu"))
+    mask = mask if together is None else mask & together
+    mask = mask if is_boolean else additive(mask, dtype)
+    if together is not None and not torch.compiler.is_compiling():
+        mask.separates_documents = True  # so that each layer need not make, and keep, a mask of its own
+    return mask
+
+
+def _within_documents(batch: int, queries: int, keys: int, is_causal: bool, options: dict[str, Any]) -> Tensor | None:
+    packing, has_encoder = hooks.running_arguments()
+    if all(one is None for one in packing) or (not is_causal and (has_encoder or queries != keys)):
+        return None
+    device, padding = options.get("device", "cpu"), options.get("attention_mask")
+    first_query, first_key = options.get("q_offset", 0), options.get("kv_offset", 0)
+    is_token = None
+    if padding is not None and padding.ndim == 2:
+        places = (torch.arange(queries, device=device) + first_query).clamp(max=padding.shape[1] - 1)
+        is_token = padding[:, places].bool()
+    if (documents := packing.documents(batch, queries, is_token)) is None:
+        return None
+    # What is in the cache already goes with the first document.
+    places = (torch.arange(keys, device=device) + first_key - first_query).clamp(0, queries - 1)
+    documents = documents.to(device)
+    return same_document(documents, documents[:, places])
