@@ -6,7 +6,7 @@ from helpers import DEVICE
 from test_transformers_support import calls, needs, small_batch, small_model, transformers  # noqa: F401
 
 import kgen
-from tools.transformers_sweep import cases, comparison, configs, inputs, models
+from tools.transformers_sweep import cases, comparison, configs, models
 
 
 def tiny(model_type, implementation):
@@ -21,6 +21,7 @@ def tiny(model_type, implementation):
         pytest.param("splinter", "unpadded", id="an encoder that does not say"),
         pytest.param("aimv2_text_model", "unpadded", id="a layer that contradicts its mask"),
         pytest.param("bridgetower", "unpadded", id="an encoder that says it is causal"),
+        pytest.param("phi4_multimodal_vision", "unpadded", id="the same, though it supports sdpa"),
         pytest.param("bigbird_pegasus", "padded", id="a layer that adds the mask itself"),
         pytest.param("doge", "unpadded", id="a mask made from the mask"),
         pytest.param("deepseek_v4", "unpadded", id="a mask that is extended"),
@@ -34,8 +35,10 @@ def tiny(model_type, implementation):
 )
 @torch.no_grad()
 def test_a_model_matches_eager(model_type, case, calls):  # noqa: F811
-    eager, model = tiny(model_type, "eager"), tiny(model_type, "kgen")
-    batch = {name: value.to(DEVICE) for name, value in next(inputs.guesses(tiny(model_type, "eager").cpu())).items()}
+    needs(model_type)
+    subject = comparison.Subject(model_type)
+    eager, model = subject.model.to(DEVICE), models.build(subject.kind, subject.config, "kgen").to(DEVICE)
+    batch = {name: value.to(DEVICE) for name, value in subject.inputs.items()}
     run = cases.cases(eager, batch)[case]
     assert comparison.outcome(lambda: run(model), run(eager)) == "matched"
     assert calls

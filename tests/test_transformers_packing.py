@@ -59,6 +59,12 @@ def test_in_a_layer_outside_any_model(offsets):
     torch.testing.assert_close(found, torch.cat(wanted, 2).transpose(1, 2), **CLOSE)
 
 
+def test_a_model_whose_mask_cannot_keep_them_apart_is_refused():
+    model = small_model("layoutlm", "kgen", transformers.AutoModel)
+    with pytest.raises(ValueError, match=r"layoutlm .* does not keep packed documents apart"):
+        model(**packed())
+
+
 def test_compiled():
     model = small_model("llama", "kgen")
     with torch.no_grad():

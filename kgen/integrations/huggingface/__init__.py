@@ -1,4 +1,7 @@
-"""`attn_implementation="kgen"` for Hugging Face transformers. A model computes what it does with "eager", or is refused."""
+"""`attn_implementation="kgen"` for Hugging Face transformers.
+
+A model computes what it does with "eager", or is refused.
+"""
 
 import warnings
 

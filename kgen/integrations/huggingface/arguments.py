@@ -19,7 +19,7 @@ _HARMLESS = frozenset(
         # About images and sound.
         *("pixel_values", "pixel_values_videos", "pixel_attention_mask", "interpolate_pos_encoding", "image_sizes"),
         *("image_grid_thw", "video_grid_thw", "second_per_grid_ts", "vision_feature_layer", "input_features_mask"),
-        *("vision_feature_select_strategy", "num_soft_tokens_per_image"),
+        *("vision_feature_select_strategy", "num_soft_tokens_per_image", "grid_thw"),
         # Hints for FlashAttention.
         *("max_length_q", "max_length_k", "max_seqlen", "deterministic"),
         # What the model returns.
@@ -27,6 +27,9 @@ _HARMLESS = frozenset(
         "output_hidden_states_before_downsampling",
         # For the loss.
         *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "return_loss"),
+        # For `generate`, which a CTC model passes on.
+        *("max_new_tokens", "min_new_tokens", "max_length", "do_sample", "num_beams", "output_logits", "output_scores"),
+        *("cache_implementation", "disable_compile"),
         # From a tokenizer.
         *("special_tokens_mask", "offset_mapping", "overflow_to_sample_mapping", "length", "assistant_masks"),
     ]

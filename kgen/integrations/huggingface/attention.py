@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import kgen
-from kgen.integrations.huggingface import arguments, fallback, hooks, models
+from kgen.integrations.huggingface import arguments, documents, fallback, models
 from kgen.integrations.huggingface.lazy_mask import LazyCausalMask, LazyMask, narrowed
-from kgen.integrations.huggingface.packing import Packing, by_offsets, same_document
+from kgen.integrations.huggingface.packing import Packing
 
 
 def attend(
@@ -48,12 +48,9 @@ def attend(
         raise ValueError('kgen never holds the attention weights: output_attentions needs attn_implementation="eager"')
 
     mask, is_causal = _mask_and_causality(module, query, key, attention_mask, is_causal)
-    if query.shape[-2] > 1 and not _separates_documents(attention_mask):
-        # An indexer may make the mask by itself, so `make_mask` may never have seen the positions.
-        has_seen = indices is None and hooks.is_watched(type(getattr(module, "config", None)))
-        packing = Packing(None if has_seen else position_ids, cu_seq_lens_q, seq_idx)
-        if (together := _within_documents(module, query, key, mask, is_causal, packing, cu_seq_lens_k)) is not None:
-            mask = narrowed(mask, together.to(query.device))
+    if query.shape[-2] > 1 and not documents.are_apart(attention_mask):
+        marks = Packing(position_ids, cu_seq_lens_q, seq_idx)
+        mask = documents.kept_apart(module, query, key, mask, is_causal, marks, cu_seq_lens_k, indices is not None)
     if indices is not None:
         mask = narrowed(mask, _selected(module, indices, query, key))
     if position_bias is not None:
@@ -66,7 +63,7 @@ def attend(
         dropout = 0.0
 
     if obstacle := fallback.obstacle(query, value):
-        fallback.warn_once(models.name_of(module), obstacle)
+        fallback.warn_once(models.type_of(module) or type(module).__name__, obstacle)
         out = fallback.attention(query, key, value, mask, dropout, is_causal, scaling, softcap, sinks)
     else:
         out, lse = kgen.attention(
@@ -90,48 +87,11 @@ def _mask_and_causality(
     if queries == 1:  # it sees the whole cache
         return None, False
     if is_causal is None:
-        is_causal = getattr(module, "is_causal", None)
-    if is_causal is None:  # "sdpa" takes that for True, and "eager" for False
-        config = getattr(module, "config", None)
-        is_causal = config is not None and models.supports_sdpa(type(config))
+        is_causal = models.is_causal_with_no_mask(module)
     if is_causal and queries != keys:
         cause = f"has {queries} causal queries for {keys} keys, and no mask to say how they line up"
         raise models.refusal(models.name_of(module), cause)
     return None, bool(is_causal)
-
-
-def _separates_documents(mask: Tensor | None) -> bool:
-    return not torch.compiler.is_compiling() and getattr(mask, "separates_documents", False)
-
-
-def _within_documents(
-    module: Any, query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, packing: Packing, key_offsets: Any
-) -> Tensor | None:
-    """For packing that `make_mask` has not seen to."""
-    batch, queries, keys = query.shape[0], query.shape[-2], key.shape[-2]
-    if (offsets := packing.cu_seq_lens_q) is not None:
-        key_offsets = offsets if key_offsets is None else key_offsets
-        together = same_document(by_offsets(offsets, batch, queries), by_offsets(key_offsets, batch, keys))
-        if is_causal or getattr(module, "is_causal", False):
-            return together
-        # A vision tower or cross-attention is handed the text's offsets too, and they do not fit it.
-        return together | (offsets[-1] != batch * queries) | (key_offsets[-1] != batch * keys)
-    if all(one is None for one in packing) or (queries != keys and not is_causal):
-        return None
-    documents = packing.documents(batch, queries)
-    if documents is not None and packing.seq_idx is None and mask is not None and mask.ndim == 4:
-        documents = packing.documents(batch, queries, _is_token(mask, packing.position_ids, batch, queries))
-    if documents is None:
-        return None
-    return same_document(documents, torch.nn.functional.pad(documents, (0, keys - queries)))
-
-
-def _is_token(mask: Tensor, positions: Tensor, batch: int, length: int) -> Tensor:
-    """No query sees padding. A sparse mask may hide a token too, but then the positions count on from it."""
-    highest = mask.amax((1, 2))[:, :length].expand(batch, length)
-    is_seen = highest > torch.finfo(mask.dtype).min if mask.is_floating_point() else highest.bool()
-    positions = positions if positions.ndim == 2 else positions[0]
-    return is_seen | torch.nn.functional.pad(positions.diff() == 1, (0, 1)).to(mask.device)
 
 
 def _selected(module: Any, indices: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -17,12 +17,21 @@ from transformers import PreTrainedModel
 from kgen.integrations.huggingface.models import refusal
 from kgen.integrations.huggingface.packing import Packing
 
-_ARGUMENTS = (*Packing._fields, "encoder_hidden_states")
+_ARGUMENTS = (*Packing._fields, "attention_mask", "encoder_hidden_states")
 _lock = threading.Lock()
 _wrappers: set[Callable[..., Any]] = set()
 _watched_configs: set[type] = set()
-# `arguments` has those of the innermost model that is running on this thread.
-_running = threading.local()
+_thread = threading.local()
+_thread.forward_pass = None  # or Dynamo would compile again once it had been set
+
+
+class ForwardPass:
+    def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
+        self.model = model
+        self.packing = Packing(*[arguments.get(name) for name in Packing._fields])
+        self.callers_mask = arguments.get("attention_mask")
+        self.has_encoder = arguments.get("encoder_hidden_states") is not None
+        self.has_made_a_mask = False
 
 
 def install() -> None:
@@ -43,10 +52,9 @@ def install() -> None:
         PreTrainedModel.get_correct_attn_implementation = choose_and_prepare  # type: ignore[method-assign, assignment]
 
 
-def running_arguments() -> tuple[Packing, bool]:
-    """How the running model's batch is packed, and whether it also attends to an encoder's states."""
-    *packing, encoder_states = getattr(_running, "arguments", None) or [None] * len(_ARGUMENTS)
-    return Packing(*packing), encoder_states is not None
+def running() -> ForwardPass | None:
+    """That of the innermost model on this thread. Checkpointing runs a layer again outside of it."""
+    return getattr(_thread, "forward_pass", None)
 
 
 @torch.compiler.assume_constant_result
@@ -86,12 +94,14 @@ def _watch(model: Any) -> None:
     def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.config._attn_implementation != "kgen":
             return forward(self, *args, **kwargs)
-        outer = getattr(_running, "arguments", None)
-        _running.arguments = [args[place] if place < len(args) else kwargs.get(name) for name, place in places]
+        outer = running()
+        arguments = {name: args[place] if place < len(args) else kwargs.get(name) for name, place in places}
+        _thread.forward_pass = ForwardPass(self, arguments)
         try:
             return forward(self, *args, **kwargs)
         finally:
-            _running.arguments = outer
+            _thread.forward_pass = outer
 
+    watched.__code__ = watched.__code__.replace()  # type: ignore[attr-defined]  # Dynamo limits the compiles of each
     _wrappers.add(watched)
     owner.forward = watched

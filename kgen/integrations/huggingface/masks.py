@@ -8,7 +8,7 @@ from transformers.masking_utils import sdpa_mask
 
 from kgen.integrations.huggingface import hooks, models
 from kgen.integrations.huggingface.lazy_mask import LazyCausalMask, LazyMask, additive
-from kgen.integrations.huggingface.packing import same_document
+from kgen.integrations.huggingface.packing import Packing, same_document
 
 
 def make_mask(
@@ -19,17 +19,25 @@ def make_mask(
         raise models.refusal(config.model_type, "has its own attention")
     is_boolean = config is None or models.takes_boolean_masks(type(config))
     is_causal = "allow_is_bidirectional_skip" not in options or options.get("allow_is_causal_skip", True)
-    together = None if q_length == 1 else _within_documents(batch_size, q_length, kv_length, is_causal, options)
+    together = None
+    if (running := hooks.running()) is not None:
+        running.has_made_a_mask = True
+        is_self_attention = is_causal or (q_length == kv_length and not running.has_encoder)
+        if q_length > 1 and is_self_attention:
+            together = _within_documents(running.packing, batch_size, q_length, kv_length, options)
     if together is not None:
         options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
     mask: Any = sdpa_mask(batch_size=batch_size, q_length=q_length, kv_length=kv_length, **options)
     if mask is None:
-        kind = LazyCausalMask if is_causal and q_length > 1 else LazyMask
-        if kind is LazyMask and is_boolean:  # such a model knows which of its layers are not causal
-            return None
-        shape = batch_size, 1, q_length, kv_length
-        return kind.of(shape, torch.bool if is_boolean else dtype, options.get("device", "cpu"))
+        form = (batch_size, 1, q_length, kv_length), torch.bool if is_boolean else dtype, options.get("device", "cpu")
+        if is_causal and q_length > 1:
+            return LazyCausalMask.of(*form)
+        if is_causal:  # a lone query sees every key, but a model written for "eager" expects a mask
+            return None if is_boolean else LazyMask.of(*form)
+        # "eager" gives None too. A layer that wrongly calls itself causal would take that at its word.
+        is_ambiguous = q_length > 1 and running is not None and models.has_causal_layers(running.model)
+        return LazyMask.of(*form) if is_ambiguous else None
     mask = mask if together is None else mask & together
     mask = mask if is_boolean else additive(mask, dtype)
     if together is not None and not torch.compiler.is_compiling():
@@ -37,9 +45,8 @@ def make_mask(
     return mask
 
 
-def _within_documents(batch: int, queries: int, keys: int, is_causal: bool, options: dict[str, Any]) -> Tensor | None:
-    packing, has_encoder = hooks.running_arguments()
-    if all(one is None for one in packing) or (not is_causal and (has_encoder or queries != keys)):
+def _within_documents(packing: Packing, batch: int, queries: int, keys: int, options: dict[str, Any]) -> Tensor | None:
+    if all(one is None for one in packing):
         return None
     device, padding = options.get("device", "cpu"), options.get("attention_mask")
     first_query, first_key = options.get("q_offset", 0), options.get("kv_offset", 0)
