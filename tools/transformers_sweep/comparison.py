@@ -1,6 +1,7 @@
 """Runs one architecture with "eager" and with "kgen", and gives a verdict."""
 
 import inspect
+import re
 import runpy
 import traceback
 from collections.abc import Callable
@@ -42,7 +43,7 @@ class Subject:
                     self.inputs = self._add_cases("")
                 except Exception as error:
                     errors.append(error)
-                    if "its inputs are unknown" in str(error) or isinstance(error, ImportError):
+                    if re.search("its inputs are unknown|required positional|library", str(error)):
                         break
                 else:
                     self._add_parts()
@@ -169,7 +170,8 @@ def _packed(subject: Subject, model: Any) -> str | None:
     ids = ids.clamp(max=99)  # no placeholders
     try:
         wanted = _finite(cases.documents(subject.model, ids, packed=False))
-        cases.documents(subject.model, ids, packed=True)
+        if cases.documents(subject.model, ids, packed=True)[0].shape != wanted[0].shape:
+            return None
     except Exception:
         return None
     return outcome(partial(cases.documents, model, ids, packed=True), wanted)

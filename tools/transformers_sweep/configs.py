@@ -1,5 +1,6 @@
 """Shrinks an architecture's default config, by the names of its fields."""
 
+import copy
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -15,16 +16,19 @@ DEPTH = r"(.*_)?(layers?|depth|num_blocks)"
 COUNTS = {
     r"(.*_)?(n|num)_(local_|routed_)?experts|moe_num_experts": 4,
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|top_k|experts_per_token": 2,
-    r"n_group|(mamba_)?n_?groups|n_shared_experts|topk_group|first_k_dense_replace|num_dense_layers|index_local_blocks": 1,
-    r"(.*_)?(intermediate_size|intermediate_dim|ffn_dim|ffn_hidden_size|d_ff|n_inner|mlp_dim|feedforward)(_mlp)?": 64,
+    r"n_group|(mamba_)?n_?groups|n_shared_experts|topk_group": 1,
+    r"first_k_dense_replace|num_dense_layers|index_local_blocks": 1,
+    r"(.*_)?(intermediate_(size|dim)|ffn_dim|ffn_hidden_size|d_ff|n_inner|mlp_dim|feedforward)(_mlp)?": 64,
     r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk|keep_window_size|attention_window_size": 4,
     r"num_queries": 8,
+    r"max_source_positions": 48,
     r"index_block_size|index_topk_blocks|local_radius": 2,
     r"(mamba_)?chunk_size|mamba_d_state|(ssm_)?state_size": 16,
 }
 WIDTHS = {
     r"(.*_)?(hidden_size|hidden_dim|d_model|embed_dim|embedding_size|embedding_dim)|n_embd|dim|emb_dim": 64,
-    r"projection_dim|num_filters|base_channels|output_dim|lru_width|hidden_size_per_layer_input|cross_attention_dim": 64,
+    r"projection_dim|base_channels|output_dim|lru_width|hidden_size_per_layer_input|cross_attention_dim": 64,
+    r"d_latents|hidden_size_global|.*_out_channels|adapter_.*_size": 64,
     r"(.*_)?(key_value|kv)_heads": 2,
     r"(.*_)?heads|n_head": 4,
     r"rotary_dim": 8,
@@ -37,6 +41,7 @@ UNSET = r"n_routed_experts|n_shared_experts|num_experts_per_tok|top_k_experts|mo
 # These follow the hidden size if they were equal to it.
 TIED_TO_WIDTH = r"(?!.*(vocab|image|patch|window|head|codebook_size|chunk|position|max)).*(_dim|_size|_channels)"
 STAGE_WIDTHS = r"hidden_sizes|conv_dim"
+NEEDED = "head_dim", "num_key_value_heads"
 PER_LAYER = r".*(layer|block)s?_?(block_)?types?|.*_per_layer|.*_layers|.*_types|.*_pattern|.*_ratios|layer_.*"
 
 
@@ -48,7 +53,7 @@ def configs(model_type: str) -> Iterator[Any]:
         try:
             default = kind()
         except Exception:
-            default = kind(**fields)
+            default = kind(**copy.deepcopy(fields))
         return kind(**_merged(_shrunk(default, rules, shallow), fields))
 
     same_heads = {pattern: 4 if "kv)" in pattern else size for pattern, size in WIDTHS.items()}
@@ -82,17 +87,23 @@ def _shrunk(config: Any, rules: dict[str, int], shallow: bool) -> dict[str, Any]
             fields[name] = [_token(one) for one in value] if isinstance(value, list | tuple) else _token(value)
         elif value is None and re.fullmatch(UNSET, name):
             fields[name] = next((size for rule, size in COUNTS.items() if re.fullmatch(rule, name)), None)
+        elif value is None and name in config.__dataclass_fields__ and name in NEEDED and WIDTHS.keys() <= rules.keys():
+            fields[name] = next(size for rule, size in rules.items() if re.fullmatch(rule, name))
         elif type(value) is int and value > 0:
             if "vocab" in name and value > 10_000:
                 fields[name] = VOCABULARY
             elif name == "image_size" and rules and type(patch := fields.get("patch_size")) is int and patch > 4:
                 fields[name] = 4 * patch
-            elif name == "image_size" and rules and value > 224:
+            elif name == "image_size" and value > 224:
                 fields[name] = 224
             elif value == width and WIDTHS.keys() & rules.keys() and re.fullmatch(TIED_TO_WIDTH, name):
                 fields[name] = min(value, 64)
             else:
                 fields[name] = next((min(n, value) for rule, n in rules.items() if re.fullmatch(rule, name)), value)
+    if type(fields.get("image_size")) in (list, tuple) and type(patch := fields.get("patch_size")) in (list, tuple):
+        fields["image_size"] = (
+            [min(side, 4 * patch[0]) for side in fields["image_size"]] if patch[0] > 7 else fields["image_size"]
+        )
     if shallow:
         _drop_layers(fields)
     _fit_rotary_sections(fields, config)
@@ -110,6 +121,8 @@ def _drop_layers(fields: dict[str, Any]) -> None:
     for name, depth in original.items():
         if name == "depths" and isinstance(depth, list | tuple):
             fields[name] = [min(one, 2) for one in depth]
+        if "depths" in original and name.startswith("num_"):  # it counts the stages
+            continue
         if type(depth) is not int or depth <= 2 or not re.fullmatch(DEPTH, name) or re.search("index|per_|feat", name):
             continue
         lists = {

@@ -7,6 +7,9 @@ Fields = dict[str, Any]
 # In place of timm's.
 _RESNET = {"model_type": "resnet", "embedding_size": 16, "hidden_sizes": [16] * 4, "depths": [1] * 4}
 _THREE_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 4]}
+_STAGES = ["stage2", "stage3", "stage4"]
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_INDEXER |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
 _SHARED_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
 _SHARED_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 
@@ -42,11 +45,46 @@ FIELDS: dict[str, Fields] = {
     **_each("deepseek_ocr2_text", mlp_layer_types=["dense", "sparse"], num_hidden_layers=2),
     **_each(
         "detr conditional_detr dab-detr deformable_detr table-transformer",
-        backbone_config=_RESNET | {"out_features": ["stage2", "stage3", "stage4"]},
+        backbone_config=_RESNET | {"out_features": _STAGES},
     ),
     **_each(
         "gemma4_text gemma4_unified_text", **_SHARED_KEYS, per_layer_config={1: {"head_dim": 32}, 3: {"head_dim": 32}}
     ),
     **_each("gemma3n_text", **_SHARED_KEYS, intermediate_size=64, activation_sparsity_pattern=[0.0] * 4),
+    **_each("dots3_note_text glm5_next_text esmc", num_key_value_heads=4),
+    **_each("falcon_h1", mamba_d_head=32, mamba_n_heads=4, mamba_d_ssm=128),
+    **_each("mamba2", head_dim=32),
+    **_each("gemma4_audio", subsampling_conv_channels=[128, 4]),
+    **_each("granite4_vision", deepstack_layer_map=[[-1, 0]], downsample_rate="1/2"),
+    **_each("kolibri1_1", index_layers=None),
+    **_each("kosmos-2", latent_query_num=4),
+    **_each("lfm2_moe", layer_types=["conv", "full_attention"]),
+    **_each("llama4_vision_model", intermediate_size=256, projector_input_dim=64, projector_output_dim=64),
+    **_each("moonshine_streaming", num_key_value_heads=4),
+    **_each("pix2struct_text_model", initializer_range=0.02),
+    **_each("pp_doclayout_v2", class_thresholds=[0.5] * 25, class_order=list(range(25))),
+    **_each("emu3_vqgan chameleon_vqgan janus_vqgan", base_channels=32, channel_multiplier=[1, 1], num_res_blocks=1),
+    **_each("hgnet_v2", stage_num_blocks=[1] * 4, stage_numb_of_layers=[1] * 4, stage_mid_channels=[8] * 4),
+    **_each("florence_vision", embed_dim=[16] * 4, num_heads=[2] * 4, num_groups=[2] * 4),
+    **_each("qwen4_exp_text", **_INDEXER),
+    **_each("qwen3_omni_moe_talker_text", shared_expert_intermediate_size=64),
+    **_each("sam_vision_model sam_hq_vision_model", output_channels=64, num_pos_feats=32, window_size=2),
+    **_each("kosmos-2.5", latent_query_num=4),
+    **_each("muse_spark_audio", hidden_sizes=[16] * 4, depths=[1] * 4),
+    **_each("mimi mimi_encoder mimi_decoder", num_filters=4, upsample_groups=64, num_quantizers=2, codebook_size=64),
+    **_each("shieldgemma2", yes_token_index=5, no_token_index=6),
+    **_each("step3p5", sliding_window=4),
+    **_each("t5gemma2_text t5gemma2_decoder", dropout_rate=0.0),
+    **_each("nemotron_asr_streaming_encoder", sliding_window=15, default_num_lookahead_tokens=1),
+    **_each("swin2sr", depths=[1, 1], num_heads=[2, 2], image_size=16),
+    **_each("textnet", image_size=[64, 64]),
+    **_each("videoprism_vision_model", num_frames=2, image_size=72),
+    **_each("grounding-dino mm-grounding-dino", backbone_config=_RESNET | {"out_features": _STAGES}),
+    **_each(
+        "vibevoice_acoustic_tokenizer vibevoice_acoustic_tokenizer_encoder vibevoice_acoustic_tokenizer_decoder",
+        num_filters=2,
+    ),
+    **_each("minimax_m3_vl_text", layer_types=["full_attention", "minimax_m3_sparse"]),
+    **_each("vivit", num_frames=2, image_size=32),
     **_each("gpt_neo", num_layers=2, attention_types=[[["global", "local"], 1]]),
 }

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tools.transformers_sweep.special_inputs import INPUTS
+
 BATCH, TOKENS, DECODER_TOKENS = 2, 12, 7
 Inputs = dict[str, Any]
 
@@ -15,6 +17,15 @@ Inputs = dict[str, Any]
 def guesses(model: Any) -> Iterator[Inputs]:
     """Batches of two, those with the most kinds of input first."""
     torch.manual_seed(1)
+    special = INPUTS.get(model.config.model_type, lambda config: {})(model.config)
+    names = inspect.signature(model.forward).parameters
+    if special and special.keys() <= names.keys():
+        yield from (guess | special for guess in _by_name(model))
+        yield special
+    yield from _by_name(model)
+
+
+def _by_name(model: Any) -> Iterator[Inputs]:
     names, config = inspect.signature(model.forward).parameters, model.config
     media = [*_images(config, names), *_sounds(config, names), *_series(config, names)]
     texts = list(_texts(config, names))
@@ -33,6 +44,8 @@ def guesses(model: Any) -> Iterator[Inputs]:
         states = torch.randn(BATCH, TOKENS, config.encoder_hidden_size)
         queries = {"query_embeds": torch.randn(BATCH, 4, config.hidden_size), "encoder_hidden_states": states}
         yield queries | ({"input_ids": texts[0]["input_ids"]} if texts else {})
+    if "hidden_states" in names and (width := _setting(config, "input_dim")):
+        yield {"hidden_states": torch.randn(BATCH, 24, width)}
     for name in {"inputs_embeds", "hidden_states", "inputs"} & set(names):
         width = _setting(config, "hidden_size", "d_model") or 64
         yield _masked(names, name, torch.randn(BATCH, TOKENS, width), TOKENS)
@@ -80,6 +93,7 @@ def _texts(config: Any, names: Any) -> Iterator[Inputs]:
     if decoder:
         yield decoder
     if text and (books := _setting(config, "num_codebooks", "num_channels")):
+        yield text | {"decoder_input_ids": torch.randint(4, top, (BATCH * books, DECODER_TOKENS))}
         yield text | {"input_ids": torch.randint(4, top, (BATCH, TOKENS, books))}
 
 
@@ -94,9 +108,10 @@ def _images(config: Any, names: Any) -> Iterator[Inputs]:
     channels = setting("num_channels", "in_channels", default=3)
     for grid in {"image_grid_thw", "grid_thw"} & set(names):
         name = "pixel_values" if "pixel_values" in names else "hidden_states"
-        frames, grids = setting("temporal_patch_size", default=1), torch.tensor([[1, 4, 4]] * BATCH)
+        frames, grids = setting("temporal_patch_size", "patch_temporal", default=1), torch.tensor([[1, 4, 4]] * BATCH)
         yield {name: torch.randn(16 * BATCH, channels * frames * patch**2), grid: grids}
         yield {name: torch.randn(16 * BATCH, channels, patch, patch), grid: grids}
+        yield {name: torch.randn(1, 16 * BATCH, channels, patch, patch), grid: grids}
     if "flattened_patches" in names:
         places = torch.randint(1, 4, (BATCH, TOKENS, 2)).float()
         patches = torch.randn(BATCH, TOKENS, setting("patch_embed_hidden_size", default=768))
@@ -114,6 +129,7 @@ def _images(config: Any, names: Any) -> Iterator[Inputs]:
         frames = _setting(config, "num_frames", "frames_per_clip", part="vision_config") or 1
         yield {name: torch.randn(BATCH, frames, channels, *size)} | sizes
         yield {name: torch.randn(BATCH, 2, channels, *size)}  # pairs to match
+        yield {name: torch.randn(BATCH, size[0] * size[1] // patch**2, channels * patch**2)}
         if size == [64, 64]:
             yield {name: torch.randn(BATCH, channels, 224, 224)}
 
@@ -121,7 +137,7 @@ def _images(config: Any, names: Any) -> Iterator[Inputs]:
 def _sounds(config: Any, names: Any) -> Iterator[Inputs]:
     bins = _setting(config, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "input_dim") or 80
     if "input_features_mask" in names:
-        for shape in (96, bins), (bins, 96), (96, _setting(config, "input_size") or 128):
+        for shape in (96, bins), (bins, 96), (96, _setting(config, "input_size") or 128), (96, 560):
             yield {"input_features": torch.randn(BATCH, *shape), "input_features_mask": torch.ones(BATCH, 96).bool()}
     if "input_features" in names:
         if positions := _setting(config, "max_source_positions"):
@@ -131,6 +147,8 @@ def _sounds(config: Any, names: Any) -> Iterator[Inputs]:
         yield _masked(names, "input_features", torch.randn(BATCH, 96, bins), 96)
         yield _masked(names, "input_features", torch.randn(BATCH, bins, 96), 96)
         yield {"input_features": torch.randn(BATCH, 1, 96, bins)}
+        for width in 128, 320:
+            yield _masked(names, "input_features", torch.randn(BATCH, 96, width), 96)
     if "input_values" in names:
         yield _masked(names, "input_values", torch.randn(BATCH, 6400), 6400)
         yield {"input_values": torch.randn(BATCH, 1, 9600)}
@@ -165,7 +183,8 @@ def _with_placeholders(model: Any, image: Inputs, text: Inputs, placeholder: int
     except Exception:
         if not (count := getattr(model.config, "num_query_tokens", None)):
             return
-    ids = text["input_ids"]
+    if (ids := text["input_ids"]).ndim > 2:
+        return
     ids = torch.cat([ids[:, :5], torch.full((BATCH, count), placeholder), ids[:, 5:]], 1)
     inputs = image | text | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     for name in {"mm_token_type_ids", "token_type_ids"} & set(inspect.signature(model.forward).parameters):

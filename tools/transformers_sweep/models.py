@@ -32,7 +32,7 @@ def classes(model_type: str) -> list[Any]:
             found += vars(importlib.import_module(f"{package.__name__}.{module.name}")).values()
     found = [one for one in found if isinstance(one, type) and issubclass(one, transformers.PreTrainedModel)]
     found = [one for one in dict.fromkeys(found) if one.forward is not torch.nn.Module.forward]
-    return [one for one in found if one.config_class is config] or [
+    return [one for one in found if config in (one.config_class, one.__init__.__annotations__.get("config"))] or [
         one for one in found if model_type in modeling_auto.MODEL_MAPPING_NAMES
     ][:1]
 
