@@ -59,6 +59,13 @@ def test_in_a_layer_outside_any_model(offsets):
     torch.testing.assert_close(found, torch.cat(wanted, 2).transpose(1, 2), **CLOSE)
 
 
+def test_in_a_layer_taken_out_of_its_model():
+    model, batch = small_model("llama", "kgen").model, packed()
+    states, positions = model.embed_tokens(batch["input_ids"]), batch["position_ids"]
+    found = model.layers[0](states, position_embeddings=model.rotary_emb(states, positions), position_ids=positions)
+    torch.testing.assert_close(model.norm(found), each_alone(model), **CLOSE)
+
+
 def test_a_model_whose_mask_cannot_keep_them_apart_is_refused():
     model = small_model("layoutlm", "kgen", transformers.AutoModel)
     with pytest.raises(ValueError, match=r"layoutlm .* does not keep packed documents apart"):

@@ -49,7 +49,9 @@ def attend(
 
     mask, is_causal = _mask_and_causality(module, query, key, attention_mask, is_causal)
     if query.shape[-2] > 1 and not documents.are_apart(attention_mask):
-        marks = Packing(position_ids, cu_seq_lens_q, seq_idx)
+        # An indexer makes a mask of its own, which may know nothing of the positions.
+        is_read = indices is None and documents.has_read_positions(module, query, attention_mask, is_causal)
+        marks = Packing(None if is_read else position_ids, cu_seq_lens_q, seq_idx)
         mask = documents.kept_apart(module, query, key, mask, is_causal, marks, cu_seq_lens_k, indices is not None)
     if indices is not None:
         mask = narrowed(mask, _selected(module, indices, query, key))

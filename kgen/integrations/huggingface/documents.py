@@ -15,6 +15,15 @@ def are_apart(mask: Tensor | None) -> bool:
     return not torch.compiler.is_compiling() and getattr(mask, "separates_documents", False)
 
 
+def has_read_positions(module: Any, query: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
+    """Whether the mask was made in knowledge of `position_ids`. A checkpointed layer must get the same mask twice."""
+    if not hooks.is_watched(type(getattr(module, "config", None))):
+        return False
+    if not is_causal or hooks.running() is not None or is_tracing(query):
+        return True
+    return getattr(mask, "has_read_positions", False)  # if not, the layer is in a module of the user's own
+
+
 def kept_apart(
     module: Any,
     query: Tensor,
@@ -36,9 +45,6 @@ def kept_apart(
             # A vision tower or cross-attention is handed the text's offsets too, and they do not fit it.
             together = together | (offsets[-1] != batch * queries) | (key_offsets[-1] != batch * keys)
         return narrowed(mask, together.to(query.device))
-    # The positions were read when the mask was made, unless an indexer made it.
-    if hooks.is_watched(type(getattr(module, "config", None))) and not is_sparse:
-        marks = Packing(seq_idx=marks.seq_idx)
     if all(one is None for one in marks) or (queries != keys and not is_causal):
         return mask
     documents = marks.documents(batch, queries)

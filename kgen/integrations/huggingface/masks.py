@@ -32,7 +32,10 @@ def make_mask(
     if mask is None:
         form = (batch_size, 1, q_length, kv_length), torch.bool if is_boolean else dtype, options.get("device", "cpu")
         if is_causal and q_length > 1:
-            return LazyCausalMask.of(*form)
+            mask = LazyCausalMask.of(*form)
+            if running is not None and not torch.compiler.is_compiling():
+                mask.has_read_positions = True  # so that a checkpointed layer does not wait to read them again
+            return mask
         if is_causal:  # a lone query sees every key, but a model written for "eager" expects a mask
             return None if is_boolean else LazyMask.of(*form)
         # "eager" gives None too. A layer that wrongly calls itself causal would take that at its word.

@@ -29,7 +29,7 @@ def is_causal_with_no_mask(layer: Any) -> bool:
     config, says = getattr(layer, "config", None), getattr(layer, "is_causal", None)
     if says is None:  # "sdpa" takes that for True, and "eager" for False
         return config is None or supports_sdpa(type(config))
-    return bool(says) and (config is None or not _is_eager_only(type(layer), type(config)))
+    return bool(says) and not _is_eager_only(type(layer))
 
 
 def has_causal_layers(model: torch.nn.Module) -> bool:
@@ -63,9 +63,15 @@ def supports_sdpa(config_class: type) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _is_eager_only(layer_class: type, config_class: type) -> bool:
+def _is_eager_only(layer_class: type) -> bool:
     """In those of transformers' own models nothing reads `is_causal`, so it may be wrong."""
-    return layer_class.__module__.startswith("transformers.") and not _declares(config_class, _OTHER_IMPLEMENTATIONS)
+    return layer_class.__module__.startswith("transformers.") and not _has_other_implementations(layer_class.__module__)
+
+
+@cache
+def _has_other_implementations(module: str) -> bool:
+    models = [model for model in _subclasses(transformers.PreTrainedModel) if model.__module__ == module]
+    return not models or any(getattr(model, flag, False) for model in models for flag in _OTHER_IMPLEMENTATIONS)
 
 
 @cache
@@ -89,7 +95,7 @@ def _declares(config_class: type, flags: tuple[str, ...]) -> bool:
     return False
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
