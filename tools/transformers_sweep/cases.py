@@ -45,7 +45,7 @@ def generate(model: Any, inputs: Inputs, cache: str) -> list[Tensor]:
     options |= {"cache_implementation": cache} if cache == "static" else {}
     options |= {"decoder_start_token_id": 2} if model.config.is_encoder_decoder else {}
     torch.manual_seed(2)
-    return list(model.generate(**_copied(inputs), **options).logits)
+    return list(model.generate(**_copied(inputs) | options).logits)
 
 
 def documents(model: Any, ids: Tensor, packed: bool) -> list[Tensor]:

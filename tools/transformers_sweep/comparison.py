@@ -16,6 +16,7 @@ from torch import Tensor
 
 import kgen
 from tools.transformers_sweep import cases, configs, inputs, models
+from tools.transformers_sweep.exceptions import REFERENCES
 
 # "insensitive" matched, but would have with wrong attention too. "unused" matched, and never called kgen.
 # "no model" is a config that only describes a part of another.
@@ -38,7 +39,7 @@ class Subject:
                 try:
                     self.config = make()
                     models.check_size(self.kind, self.config)
-                    self.model = models.build(self.kind, self.config, "eager")
+                    self.model = models.build(self.kind, self.config, REFERENCES.get(model_type, "eager"))
                     self._watch_layers()
                     self.inputs = self._add_cases("")
                 except Exception as error:

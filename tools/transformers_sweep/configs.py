@@ -22,7 +22,7 @@ COUNTS = {
     r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk|keep_window_size|attention_window_size": 4,
     r"num_queries": 8,
     r"max_source_positions": 48,
-    r"index_block_size|index_topk_blocks|local_radius": 2,
+    r"index_block_size|index_kpool|index_topk_blocks|local_radius": 2,
     r"(mamba_)?chunk_size|mamba_d_state|(ssm_)?state_size": 16,
 }
 WIDTHS = {
@@ -42,6 +42,7 @@ UNSET = r"n_routed_experts|n_shared_experts|num_experts_per_tok|top_k_experts|mo
 TIED_TO_WIDTH = r"(?!.*(vocab|image|patch|window|head|codebook_size|chunk|position|max)).*(_dim|_size|_channels)"
 STAGE_WIDTHS = r"hidden_sizes|conv_dim"
 NEEDED = "head_dim", "num_key_value_heads"
+NOT_ARGUMENTS = "transformers_version", "model_type", "_name_or_path", "output_attentions"
 PER_LAYER = r".*(layer|block)s?_?(block_)?types?|.*_per_layer|.*_layers|.*_types|.*_pattern|.*_ratios|layer_.*"
 
 
@@ -66,14 +67,13 @@ def configs(model_type: str) -> Iterator[Any]:
 def _merged(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     def one(name: str, value: Any) -> Any:
         is_partial = isinstance(value, dict) and isinstance(fields.get(name), dict) and "model_type" not in value
-        return _merged(fields[name], value) if is_partial and name != "per_layer_config" else value
+        return _merged(fields[name], value) if is_partial and name != "per_layer_config" else copy.deepcopy(value)
 
     return fields | {name: one(name, value) for name, value in changes.items()}
 
 
 def _shrunk(config: Any, rules: dict[str, int], shallow: bool) -> dict[str, Any]:
-    fields = {name: value for name, value in config.to_dict().items() if name != "transformers_version"}
-    fields.pop("model_type", None)
+    fields = {name: value for name, value in config.to_dict().items() if name not in NOT_ARGUMENTS}
     width = fields.get("hidden_size") or fields.get("d_model")
     for name, value in fields.items():
         if name in config.sub_configs and isinstance(inner := getattr(config, name), PreTrainedConfig):

@@ -1,4 +1,4 @@
-"""The fields that an architecture needs beyond the general rules: to be built, or to show all its kinds of layer."""
+"""What some architectures need beyond the general rules."""
 
 from typing import Any
 
@@ -10,6 +10,12 @@ _THREE_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2
 _STAGES = ["stage2", "stage3", "stage4"]
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
+_SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+_BERT = {"model_type": "bert", "vocab_size": 320, **_SMALL}
+_BERT_DECODER = _BERT | {"is_decoder": True, "add_cross_attention": True}
+_VIT = {"model_type": "vit", "image_size": 64, **_SMALL}
+_T5 = {"model_type": "t5", "vocab_size": 320, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+_ENCODEC = {"model_type": "encodec", "num_filters": 2, "hidden_size": 16}
 _SHARED_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
 _SHARED_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 
@@ -18,6 +24,15 @@ def _each(model_types: str, **fields: Any) -> dict[str, Fields]:
     return dict.fromkeys(model_types.split(), fields)
 
 
+# Where "eager" is itself at fault, what to compare with instead.
+REFERENCES: dict[str, Any] = {
+    "blt": "sdpa",  # it pools padding tokens, which see every token in "eager"
+    "gemma4_audio": "sdpa",  # it reads an additive mask as boolean, and so inverts it
+    # They give BERT a boolean mask, which "eager" adds to the scores.
+    **dict.fromkeys(["grounding-dino", "mm-grounding-dino"], {"": "eager", "text_config": "sdpa"}),  # noqa: RUF024
+}
+
+# The fields with which it can be built, or shows all its kinds of layer.
 FIELDS: dict[str, Fields] = {
     **_each(
         "informer time_series_transformer", prediction_length=8, context_length=16, num_time_features=1, feature_size=10
@@ -55,7 +70,17 @@ FIELDS: dict[str, Fields] = {
     **_each("falcon_h1", mamba_d_head=32, mamba_n_heads=4, mamba_d_ssm=128),
     **_each("mamba2", head_dim=32),
     **_each("gemma4_audio", subsampling_conv_channels=[128, 4]),
-    **_each("granite4_vision", deepstack_layer_map=[[-1, 0]], downsample_rate="1/2"),
+    **_each(
+        "granite4_vision",
+        text_config={
+            "attention_multiplier": 0.25,
+            "embedding_multiplier": 1.0,
+            "residual_multiplier": 1.0,
+            "logits_scaling": 1.0,
+        },
+        deepstack_layer_map=[[-1, 0]],
+        downsample_rate="1/2",
+    ),
     **_each("kolibri1_1", index_layers=None),
     **_each("kosmos-2", latent_query_num=4),
     **_each("lfm2_moe", layer_types=["conv", "full_attention"]),
@@ -71,7 +96,7 @@ FIELDS: dict[str, Fields] = {
     **_each("sam_vision_model sam_hq_vision_model", output_channels=64, num_pos_feats=32, window_size=2),
     **_each("kosmos-2.5", latent_query_num=4),
     **_each("muse_spark_audio", hidden_sizes=[16] * 4, depths=[1] * 4),
-    **_each("mimi mimi_encoder mimi_decoder", num_filters=4, upsample_groups=64, num_quantizers=2, codebook_size=64),
+    **_each("mimi mimi_encoder mimi_decoder", num_filters=4, upsample_groups=64, num_quantizers=8, codebook_size=64),
     **_each("shieldgemma2", yes_token_index=5, no_token_index=6),
     **_each("step3p5", sliding_window=4),
     **_each("t5gemma2_text t5gemma2_decoder", dropout_rate=0.0),
@@ -86,5 +111,23 @@ FIELDS: dict[str, Fields] = {
     ),
     **_each("minimax_m3_vl_text", layer_types=["full_attention", "minimax_m3_sparse"]),
     **_each("vivit", num_frames=2, image_size=32),
+    **_each("encoder-decoder", encoder=_BERT, decoder=_BERT_DECODER),
+    **_each("vision-encoder-decoder", encoder=_VIT, decoder=_BERT_DECODER),
+    **_each(
+        "speech-encoder-decoder",
+        encoder={"model_type": "wav2vec2", "conv_dim": [16] * 7, **_SMALL},
+        decoder=_BERT_DECODER,
+    ),
+    **_each("vision-text-dual-encoder", vision_config=_VIT, text_config=_BERT),
+    **_each("musicgen musicgen_melody", text_encoder=_T5, audio_encoder=_ENCODEC, decoder={}),
+    **_each(
+        "diffusion_gemma",
+        vision_config={"model_type": "gemma4_vision", "head_dim": 16, "num_key_value_heads": 4, **_SMALL},
+    ),
+    **_each("sam sam_hq sam2 sam3_tracker", prompt_encoder_config={"image_size": 64, "image_embedding_size": 4}),
+    **_each("sam2_hiera_det_model", hidden_size=16, embed_dim_per_stage=[16, 32, 64, 128], image_size=[256, 256]),
+    **_each("sam2_vision_model", backbone_channel_list=[128, 64, 32, 16]),
+    **_each("moshi", audio_vocab_size=64),
+    **_each("lw_detr", backbone_config={"out_indices": [1, 2]}),
     **_each("gpt_neo", num_layers=2, attention_types=[[["global", "local"], 1]]),
 }

@@ -18,8 +18,7 @@ def guesses(model: Any) -> Iterator[Inputs]:
     """Batches of two, those with the most kinds of input first."""
     torch.manual_seed(1)
     special = INPUTS.get(model.config.model_type, lambda config: {})(model.config)
-    names = inspect.signature(model.forward).parameters
-    if special and special.keys() <= names.keys():
+    if special:
         yield from (guess | special for guess in _by_name(model))
         yield special
     yield from _by_name(model)

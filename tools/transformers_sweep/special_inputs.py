@@ -49,6 +49,22 @@ INPUTS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "idefics": _idefics,
     "idefics2_perceiver": lambda config: {"context": randn(2, 12, config.hidden_size), "attention_mask": _ones(2, 12)},
     "instructblip": lambda config: {"qformer_input_ids": _ids(2, 5)},
+    "instructblipvideo": lambda config: {"qformer_input_ids": _ids(2, 5)},
+    "dia_decoder": lambda config: {
+        "input_ids": _ids(2, 12, config.num_channels),
+        "encoder_hidden_states": randn(2, 5, config.cross_hidden_size),
+    },
+    "jev": lambda config: {
+        "marks": torch.tensor([[3, 6]] * 2),
+        "num_options": 2 * _ones(2),
+        "question_type_ids": 0 * _ones(2),
+    },
+    "moshi_depth": lambda config: {
+        "input_ids": _ids(2, 6),
+        "attention_mask": _ones(2, 6),
+        "last_hidden_state": randn(2, 6, config.input_size),
+    },
+    "voxtral_realtime_text": lambda config: {"input_ids": _ids(2, 12), "t_cond": randn(2, 1, config.hidden_size)},
     "kosmos-2": _kosmos,
     "lxmert": lambda config: {"visual_feats": randn(2, 4, config.visual_feat_dim), "visual_pos": randn(2, 4, 4)},
     "minicpm_ocr_vision": _strips,
