@@ -39,7 +39,7 @@ class Subject:
                 try:
                     self.config = make()
                     models.check_size(self.kind, self.config)
-                    self.model = models.build(self.kind, self.config, REFERENCES.get(model_type, "eager"))
+                    self.model = models.build(self.kind, self.config, _reference(model_type, self.kind))
                     self._watch_layers()
                     self.inputs = self._add_cases("")
                 except Exception as error:
@@ -176,6 +176,11 @@ def _packed(subject: Subject, model: Any) -> str | None:
     except Exception:
         return None
     return outcome(partial(cases.documents, model, ids, packed=True), wanted)
+
+
+def _reference(model_type: str, kind: Any) -> Any:
+    reference = REFERENCES.get(model_type, "eager")
+    return "eager" if reference == "sdpa" and not kind._supports_sdpa else reference
 
 
 def _on_part(case: cases.Case, path: str, model: Any) -> list[Tensor]:

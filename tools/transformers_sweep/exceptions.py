@@ -28,6 +28,8 @@ def _each(model_types: str, **fields: Any) -> dict[str, Fields]:
 REFERENCES: dict[str, Any] = {
     "blt": "sdpa",  # it pools padding tokens, which see every token in "eager"
     "gemma4_audio": "sdpa",  # it reads an additive mask as boolean, and so inverts it
+    # They do the same, and give NaN.
+    **dict.fromkeys(["nemotron3_5_asr", "nemotron_asr_streaming", "nemotron_asr_streaming_encoder"], "sdpa"),
     # They give BERT a boolean mask, which "eager" adds to the scores.
     **dict.fromkeys(["grounding-dino", "mm-grounding-dino"], {"": "eager", "text_config": "sdpa"}),  # noqa: RUF024
 }
@@ -45,7 +47,7 @@ FIELDS: dict[str, Fields] = {
     **_each(
         "autoformer", prediction_length=8, context_length=16, num_time_features=1, moving_average=3, feature_size=10
     ),
-    **_each("bailing_hybrid", n_group=1, topk_group=1, num_experts=4, n_routed_experts=4),
+    **_each("bailing_hybrid", num_local_experts=16, num_experts=16),
     **_each("blip-2 instructblip", image_token_index=200, num_query_tokens=4),
     **_each("instructblipvideo", video_token_index=200, num_query_tokens=4),
     **_each("blt", encoder_hash_byte_group_vocab=64, patch_in_forward=False),
@@ -66,7 +68,7 @@ FIELDS: dict[str, Fields] = {
         "gemma4_text gemma4_unified_text", **_SHARED_KEYS, per_layer_config={1: {"head_dim": 32}, 3: {"head_dim": 32}}
     ),
     **_each("gemma3n_text", **_SHARED_KEYS, intermediate_size=64, activation_sparsity_pattern=[0.0] * 4),
-    **_each("dots3_note_text glm5_next_text esmc", num_key_value_heads=4),
+    **_each("glm5_next_text esmc", num_key_value_heads=4),
     **_each("falcon_h1", mamba_d_head=32, mamba_n_heads=4, mamba_d_ssm=128),
     **_each("mamba2", head_dim=32),
     **_each("gemma4_audio", subsampling_conv_channels=[128, 4]),
@@ -81,7 +83,14 @@ FIELDS: dict[str, Fields] = {
         deepstack_layer_map=[[-1, 0]],
         downsample_rate="1/2",
     ),
-    **_each("kolibri1_1", index_layers=None),
+    **_each(
+        "kolibri1_1",
+        index_layers=None,
+        index_num_heads=1,
+        index_num_local_tokens=1,
+        index_num_sink_tokens=1,
+        index_compression=2,
+    ),
     **_each("kosmos-2", latent_query_num=4),
     **_each("lfm2_moe", layer_types=["conv", "full_attention"]),
     **_each("llama4_vision_model", intermediate_size=256, projector_input_dim=64, projector_output_dim=64),
@@ -129,5 +138,6 @@ FIELDS: dict[str, Fields] = {
     **_each("sam2_vision_model", backbone_channel_list=[128, 64, 32, 16]),
     **_each("moshi", audio_vocab_size=64),
     **_each("lw_detr", backbone_config={"out_indices": [1, 2]}),
+    **_each("dots3_note_text", num_key_value_heads=4, head_dim=32, per_layer_config=None),
     **_each("gpt_neo", num_layers=2, attention_types=[[["global", "local"], 1]]),
 }

@@ -54,11 +54,6 @@ INPUTS: dict[str, Callable[[Any], dict[str, Any]]] = {
         "input_ids": _ids(2, 12, config.num_channels),
         "encoder_hidden_states": randn(2, 5, config.cross_hidden_size),
     },
-    "jev": lambda config: {
-        "marks": torch.tensor([[3, 6]] * 2),
-        "num_options": 2 * _ones(2),
-        "question_type_ids": 0 * _ones(2),
-    },
     "moshi_depth": lambda config: {
         "input_ids": _ids(2, 6),
         "attention_mask": _ones(2, 6),

@@ -20,6 +20,7 @@ _HARMLESS = frozenset(
         *("pixel_values", "pixel_values_videos", "pixel_attention_mask", "interpolate_pos_encoding", "image_sizes"),
         *("image_grid_thw", "video_grid_thw", "second_per_grid_ts", "vision_feature_layer", "input_features_mask"),
         *("vision_feature_select_strategy", "num_soft_tokens_per_image", "grid_thw"),
+        *("input_values", "input_features"),
         # Hints for FlashAttention.
         *("max_length_q", "max_length_k", "max_seqlen", "deterministic"),
         # What the model returns.
@@ -27,9 +28,10 @@ _HARMLESS = frozenset(
         "output_hidden_states_before_downsampling",
         # For the loss.
         *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "return_loss"),
-        # For `generate`, which a CTC model passes on.
+        # For `generate`, which some models pass on to an encoder.
         *("max_new_tokens", "min_new_tokens", "max_length", "do_sample", "num_beams", "output_logits", "output_scores"),
-        *("cache_implementation", "disable_compile"),
+        *("cache_implementation", "disable_compile", "return_dict_in_generate", "guidance_scale", "top_p"),
+        *("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id"),
         # From a tokenizer.
         *("special_tokens_mask", "offset_mapping", "overflow_to_sample_mapping", "length", "assistant_masks"),
     ]
