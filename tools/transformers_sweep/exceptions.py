@@ -15,6 +15,7 @@ _BERT = {"model_type": "bert", "vocab_size": 320, **_SMALL}
 _BERT_DECODER = _BERT | {"is_decoder": True, "add_cross_attention": True}
 _VIT = {"model_type": "vit", "image_size": 64, **_SMALL}
 _T5 = {"model_type": "t5", "vocab_size": 320, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+_TWO_HYBRIDS = {"num_hidden_layers": 2, "layers_block_type": ["hybrid"] * 2}
 _ENCODEC = {"model_type": "encodec", "num_filters": 2, "hidden_size": 16}
 _SHARED_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
 _SHARED_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -133,11 +134,21 @@ FIELDS: dict[str, Fields] = {
         "diffusion_gemma",
         vision_config={"model_type": "gemma4_vision", "head_dim": 16, "num_key_value_heads": 4, **_SMALL},
     ),
-    **_each("sam sam_hq sam2 sam3_tracker", prompt_encoder_config={"image_size": 64, "image_embedding_size": 4}),
+    **_each("sam sam_hq", prompt_encoder_config={"image_size": 64, "image_embedding_size": 4}),
+    **_each("sam2", prompt_encoder_config={"image_size": 256}),
     **_each("sam2_hiera_det_model", hidden_size=16, embed_dim_per_stage=[16, 32, 64, 128], image_size=[256, 256]),
-    **_each("sam2_vision_model", backbone_channel_list=[128, 64, 32, 16]),
+    **_each(
+        "sam2_vision_model",
+        backbone_channel_list=[128, 64, 32, 16],
+        backbone_feature_sizes=[[64, 64], [32, 32], [16, 16]],
+    ),
     **_each("moshi", audio_vocab_size=64),
     **_each("lw_detr", backbone_config={"out_indices": [1, 2]}),
     **_each("dots3_note_text", num_key_value_heads=4, head_dim=32, per_layer_config=None),
+    **_each("xmod", default_language="en_XX"),
+    **_each("zamba zamba2", **_TWO_HYBRIDS, attention_hidden_size=128, attention_head_dim=32),
+    **_each("xclip_vision_model", num_frames=2),
+    **_each("sam3_vision_model", backbone_feature_sizes=[[16, 16], [8, 8], [4, 4]]),
+    **_each("qwen2_5_omni_bigvgan", upsample_initial_channel=64),
     **_each("gpt_neo", num_layers=2, attention_types=[[["global", "local"], 1]]),
 }

@@ -60,6 +60,14 @@ INPUTS: dict[str, Callable[[Any], dict[str, Any]]] = {
         "last_hidden_state": randn(2, 6, config.input_size),
     },
     "voxtral_realtime_text": lambda config: {"input_ids": _ids(2, 12), "t_cond": randn(2, 1, config.hidden_size)},
+    "t5gemma2_decoder": lambda config: {"encoder_hidden_states": randn(2, 5, config.hidden_size)},
+    "sam2": lambda config: {"pixel_values": randn(2, 3, 256, 256)},
+    "xcodec": lambda config: {"input_values": randn(2, 1, 6400)},
+    "wavtokenizer_encoder": lambda config: {"hidden_states": randn(2, 1, 6400)},
+    "muse_spark_audio": lambda config: {"input_values": randn(2, 7680)},
+    "seggpt": lambda config: {
+        name: randn(2, 3, 32, 64) for name in ("pixel_values", "prompt_pixel_values", "prompt_masks")
+    },
     "kosmos-2": _kosmos,
     "lxmert": lambda config: {"visual_feats": randn(2, 4, config.visual_feat_dim), "visual_pos": randn(2, 4, 4)},
     "minicpm_ocr_vision": _strips,
