@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kgen.autotune.operators import memcheck
 from kgen.autotune.operators.declaration import Workload
 from kgen.autotune.operators.defined import DefinedOperator
 from kgen.autotune.operators.jobs import Job
@@ -30,8 +31,8 @@ def check_operator(operator: Operator, *checks: str) -> None:
     """Raises AssertionError for the first fault. It needs a GPU, or Triton's interpreter.
 
     Args:
-        checks: By default, all of "variants", "gradients", "opcheck", "compile", "cuda_graph" and "empty". The first
-            runs on each of the `edge_cases`, and the others on the smallest workload.
+        checks: By default, all of "variants", "gradients", "opcheck", "compile", "cuda_graph", "empty" and
+            "memcheck". The first and the last run on each of the `edge_cases`, and the others on the smallest workload.
     """
     if unknown := [name for name in checks if name not in CHECKS]:
         raise ValueError(f"there is no check {unknown[0]!r}; choose from {', '.join(CHECKS)}")
@@ -141,6 +142,11 @@ def _empty(operator: Operator) -> Iterator[str]:
     yield from _differences(as_tuple(operator(*args)), wanted)
 
 
+def _memcheck(operator: Operator) -> Iterator[str]:
+    if not compat.INTERPRETING and isinstance(operator, DefinedOperator):
+        yield from memcheck.faults(operator, tasks_to_check(operator))
+
+
 def _arguments(operator: Operator, seed: int = 0) -> list[Any]:
     return Job(operator, smallest_workload(operator)).task().random_arguments(seed)
 
@@ -179,4 +185,5 @@ CHECKS: dict[str, Callable[[Operator], Iterator[str]]] = {
     "compile": _compile,
     "cuda_graph": _cuda_graph,
     "empty": _empty,
+    "memcheck": _memcheck,
 }

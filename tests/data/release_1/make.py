@@ -12,16 +12,16 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from kgen.autotune.ahead import Job, StoredCall
-from kgen.autotune.selection import Selector
-from kgen.autotune.serial import to_json
-from kgen.ops.registry import operators
 
 import kgen
 from kgen.autotune import Buffer, Workload, hints
+from kgen.autotune.ahead import Job, StoredCall
+from kgen.autotune.selection import Selector
+from kgen.autotune.serial import to_json
 from kgen.cache.export import read_export, write_export
 from kgen.cache.records import Filter
 from kgen.cache.store import Store
+from kgen.ops.registry import operators
 
 HERE = Path(__file__).parent
 MOST_SMALL_ELEMENTS = 4096

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import DEVICE
-from test_transformers_support import calls, needs, small_batch, small_model, transformers  # noqa: F401
+from small_models import calls, needs, small_batch, small_model, transformers  # noqa: F401
 
 import kgen
 from tools.transformers_sweep import cases, comparison, configs, models

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 from helpers import ROOT, python
-from test_cache import HINT, RECORD, TRIALS, cache, with_key
+from sample_records import HINT, RECORD, TRIALS, cache, with_key
 
 from kgen.cache import export
 from kgen.cache.export import ExportError, read_export, write_export

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 from helpers import ON_GPU, ROOT, python
-from test_cache import MISS, RECORD, TRIALS, with_key
+from sample_records import MISS, RECORD, TRIALS, with_key
 
 from kgen.cli import main
 from kgen.cli.options import parse_dtype, parse_option, parse_shape

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import DEVICE
-from test_transformers_support import calls, small_model, transformers  # noqa: F401
+from small_models import calls, small_model, transformers  # noqa: F401
 
 DOCUMENTS = [[5, 9, 2, 7], [3], [8, 1, 4, 6, 2, 11, 30]]
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

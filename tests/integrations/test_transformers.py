@@ -4,20 +4,25 @@ import json
 
 import pytest
 import torch
-from built_ins import ATTENTION
 from helpers import DEVICE, ON_GPU, python
-from test_transformers_support import small_batch, small_model, transformers
+from small_models import small_batch, small_model, transformers
 
 import kgen
+from kgen.autotune.operators.task import OperatorTask
 from kgen.runtime import compat
 
 
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
-    """Notes each run of an attention kernel's plan. Nothing is tuned."""
-    noted, call = [], type(ATTENTION).__call__
+    """Notes each run of an operator's plan. Nothing is tuned."""
+    noted, make_plan = [], OperatorTask.plan
+
+    def noting(task, candidate):
+        plan = make_plan(task, candidate)
+        return lambda args: noted.append(task.operator.name) or plan(args)
+
     monkeypatch.setattr(compat, "deterministic", lambda: True)
-    monkeypatch.setattr(type(ATTENTION), "__call__", lambda self, *args: noted.append(self.name) or call(self, *args))
+    monkeypatch.setattr(OperatorTask, "plan", noting)
     yield noted
     kgen.disable()
 

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from helpers import DEVICE, ON_GPU
-from test_transformers_support import calls, small_batch, small_model, transformers  # noqa: F401
+from small_models import calls, small_batch, small_model, transformers  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kgen.integrations.huggingface import fallback

@@ -1,5 +1,4 @@
 import itertools
-import json
 import multiprocessing
 import os
 import random
@@ -13,8 +12,8 @@ from datetime import UTC, datetime
 
 import pytest
 import torch
-from click.testing import CliRunner
 from helpers import DEVICE, ROOT, python
+from sample_records import HINT, KEY, MISS, RECORD, TRIALS, cache, short_waits, with_key
 from small_kernels import BLOCKS, accumulate, by_blocks
 
 from kgen.autotune import autotune
@@ -22,33 +21,9 @@ from kgen.autotune.tuner import database
 from kgen.cache import schema
 from kgen.cache.durations import parse_duration
 from kgen.cache.location import cache_path
-from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Trial
+from kgen.cache.records import Bucket, CacheError, Filter, Key
 from kgen.cache.store import MOST_NEIGHBOURS, Store
-from kgen.cli import main, output
-
-KEY = Key("softmax", "bf16", "inner", "n=64", "NVIDIA H100", "9.0", "3.6.0", "source", "candidates")
-RECORD = Record(KEY, "inner_online", '{"TILE": 64}', 1.5, "bf16[8, 60]", "2026-01-01T00:00:00+00:00")
-TRIALS = [Trial("inner_online", '{"TILE": 64}', "won", 1.5), Trial("inner_online", "{}", "failed", None, "why")]
-MISS = Miss("softmax", "fp16", "inner", "n=128", "NVIDIA H100", "fp16[8, 100]", '{"shape": [8, 100]}')
-# With RECORD, what the frozen files in tests/data hold.
-HINT = replace(
-    RECORD,
-    key=KEY._replace(operator="größe"),
-    config='{"Z": 1, "A": [0.5, true, null]}',
-    arguments='{"shape": [8, 60]}',
-    origin="hint",
-)
-
-
-def with_key(**parts):
-    return replace(RECORD, key=KEY._replace(**parts))
-
-
-def cache(*args, code=0):
-    result = CliRunner().invoke(main, ["cache", *map(str, args)], catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    assert not code or result.stderr.count("\n") == 1
-    return result.stderr if code else json.loads(result.stdout) if "--json" in args else result.stdout
+from kgen.cli import output
 
 
 def test_round_trip(store):
@@ -307,11 +282,6 @@ def test_hints_are_marked_and_a_long_list_looks_as_a_short_one(store, monkeypatc
     assert "hint" in short and HINT.arguments in cache("show", 2)
     monkeypatch.setattr(output, "MOST_WRAPPED_ROWS", 1)
     assert cache("list").splitlines() == [line.rstrip() for line in short.splitlines()]
-
-
-def short_waits(monkeypatch):
-    monkeypatch.setattr("kgen.cache.store.BUSY_TIMEOUT_SECONDS", 0.02)
-    monkeypatch.setattr(database, "SHORT_WAIT_SECONDS", dict.fromkeys(database.SHORT_WAIT_SECONDS, 0.01))
 
 
 def connecting_with(monkeypatch, statement):

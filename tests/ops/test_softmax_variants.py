@@ -7,7 +7,7 @@ from helpers import DEVICE, FLOATS, ON_GPU, RAGGED, RAGGED_ON_GPU, assert_accura
 
 from kgen.autotune import Buffer, Workload
 from kgen.autotune.operators.jobs import Job
-from kgen.autotune.operators.registry import operators
+from kgen.autotune.operators.registry import operators, operators_named
 from kgen.rows import variants
 
 INF, NAN = torch.inf, torch.nan

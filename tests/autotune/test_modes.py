@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import DEVICE, ROOT, needs_gpu, python, randn
+from sample_records import cache, short_waits
 from small_kernels import by_blocks
-from test_cache import cache, short_waits
 from triton import Config
 from user_operators import operator, twice, variant
 
