@@ -47,6 +47,7 @@ int cuModuleGetFunction(intptr_t *function, intptr_t module, char *name) { retur
 int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 
 #define SUCCEEDS(name) int name() { return 0; }
+SUCCEEDS(cuCtxGetDevice)
 SUCCEEDS(cuCtxGetLimit)
 SUCCEEDS(cuCtxSetLimit)
 SUCCEEDS(cuDeviceGet)
@@ -54,3 +55,4 @@ SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuFuncSetCacheConfig)
 SUCCEEDS(cuInit)
 SUCCEEDS(cuModuleUnload)
+SUCCEEDS(cuStreamIsCapturing)

@@ -1,0 +1,117 @@
+"""kgen's launcher hands the CUDA driver the very bytes that Triton's does."""
+
+import ctypes.util
+import re
+import threading
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from small_kernels import accumulate
+from stand_in_cuda import StandInDriver
+
+from kgen.autotune import Workload
+from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.plan import allocator_for, make_steps
+from kgen.autotune.operators.registry import operator_named
+from kgen.runtime import launcher
+from kgen.runtime.buffer import Buffer
+from kgen.runtime.call import Call, evaluate_grid
+from kgen.runtime.compiler import _binaries
+
+pytestmark = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="the real driver is installed")
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    return StandInDriver(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def launches(driver):
+    def note(config, function, parameters):
+        ptx = next(binary for binary in _binaries if binary.function == function).asm["ptx"]
+        declared = re.findall(r"\.param .*?\.[a-z](\d+) .*?_param_\d+(?:\[(\d+)\])?", ptx.partition(".entry")[2])
+        sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+        values = [ctypes.string_at(parameters[place], size) for place, size in enumerate(sizes)]
+        config = config.contents
+        attribute = config.attributes[0] if config.attribute_count else None
+        noted.append((function, [*config.grid], [*config.block], config.shared, config.stream, attribute, values))
+
+    noted = []
+    driver.watch(note)
+    return noted
+
+
+def through_triton(call):
+    call.kernel.run(grid=evaluate_grid(call.grid, call.arguments), warmup=False, **call.arguments)
+
+
+@triton.jit
+def takes_everything(out, narrow, wide: tl.float64, flag, count, huge, nothing, pair, SIZE: tl.constexpr):
+    tl.store(out, narrow + wide + flag + count + huge + tl.load(pair[0]) + pair[1][0] + SIZE)
+
+
+@pytest.mark.parametrize("count, huge", [(-3, -(2**40)), (1, 2**63 + 5), (32, 2**31)])
+def test_every_kind_of_argument(count, huge, launches):
+    x = torch.zeros(8)
+    call = Call.bind(takes_everything, (2, 3), (x, 0.1, 0.1, True, count, huge, None, (x[1:], (9, 1)), 4), {})
+    assert call.load()._native
+    call.launch(), through_triton(call)
+    ours, theirs = launches
+    assert ours == theirs and ours[1] == [2, 3, 1]
+
+
+@pytest.mark.parametrize(
+    "name, shape, variant",
+    [
+        ("softmax", (3, 16411), "inner_split"),
+        ("rms_norm.backward", (37, 197), "one_tile"),  # with a programmatic dependent launch
+        ("attention", (2, 4, 2, 197, 333, 64), "hopper"),  # with TMA descriptors
+    ],
+)
+def test_a_plan_on_new_tensors(name, shape, variant, launches):
+    task = Job(operator_named(name), Workload(shape, torch.bfloat16)).task(torch.device("cpu"))
+    candidate = next(one for one in task.candidates if one.variant == variant)
+    known = [*task.args, *task.problem.outputs]
+    workspaces, steps = make_steps(candidate, known)
+    buffers = [*known, *workspaces]
+    assert all(type(step).__name__ == "Launch" for step in steps)
+    for _ in range(2):
+        slots = [allocator_for(one, task.device)() if isinstance(one, Buffer) else one for one in buffers]
+        tensors = {id(buffer): slot for buffer, slot in zip(buffers, slots, strict=True)}
+        launches.clear()
+        launcher.planned([], steps, 0)(slots)
+        for call in candidate.calls:
+            through_triton(call.substitute(lambda one, own=tensors: own[id(one)] if isinstance(one, Buffer) else one))
+        assert len(launches) == 2 * len(steps) and launches[: len(steps)] == launches[len(steps) :]
+
+
+def test_a_new_thread_gets_the_context_and_each_launch_the_current_stream(driver, launches, monkeypatch):
+    x = torch.zeros(64)
+    (call := Call.bind(accumulate, (1,), (x, x, 64, 64), {})).load()
+    call.launch()
+    monkeypatch.setattr(driver, "stream", 9)
+    (thread := threading.Thread(target=call.launch)).start()
+    thread.join()
+    assert [launch[4] for launch in launches] == [7, 9]
+
+
+def test_an_empty_grid_launches_nothing(launches):
+    x = torch.zeros(64)
+    for _ in range(2):
+        Call.bind(accumulate, (0,), (x, x, 64, 64), {}).launch()
+    assert launches == []
+
+
+def test_without_a_compiler_triton_launches(launches, monkeypatch):
+    monkeypatch.setattr("triton.runtime.build.compile_module_from_src", None)
+    with pytest.warns(RuntimeWarning, match="cannot build its launcher"):
+        assert launcher._build.__wrapped__() is None
+    monkeypatch.setattr(launcher, "c_module", lambda: None)
+    x = torch.zeros(64)
+    call = Call.bind(accumulate, (1,), (x, x, 64, 256), {})
+    assert call.load()._native is None
+    call.launch(), through_triton(call)
+    assert launches[0] == launches[1]
