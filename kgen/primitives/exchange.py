@@ -12,6 +12,7 @@ FOREVER = tl.constexpr(2**31 - 1)
 @triton.jit
 def save_part(partials, rows, part, stats, PARTS: tl.constexpr):
     """`partials` is [rows, statistics, PARTS]."""
+    tl.static_assert(len(stats) <= 2, "the split schedule has room for two statistics")
     for index in tl.static_range(len(stats)):
         tl.store(partials + (rows.number * len(stats) + index) * PARTS + part, stats[index], rows.live)
 
@@ -29,12 +30,14 @@ def load_parts(partials, rows, STATS: tl.constexpr, PARTS: tl.constexpr):
 def publish(slots, rows, parts, part, stats):
     """Puts one or two float32 statistics into a slot of the zeroed int64 [rows, parts].
 
-    A slot is written whole, so it is its own flag and needs no fence. It is never 0: a row max of 0 comes with a
-    row sum of at least 1, and a lone statistic is paired with a 1.
+    A slot is written whole, so it is its own flag and needs no fence. For that it must never be 0, so a lone
+    statistic is paired with a 1, and the second of two zeros becomes -0.0.
     """
+    tl.static_assert(len(stats) <= 2, "the shared schedule has room for two statistics")
     bits = stats[0].to(tl.uint32, bitcast=True).to(tl.int64) << 32
     if len(stats) == 2:
         bits |= stats[1].to(tl.uint32, bitcast=True).to(tl.int64)
+        bits |= (bits == 0).to(tl.int64) << 31
     else:
         bits |= 1
     tl.atomic_xchg(slots + rows.number * parts + part, bits, rows.live, sem="relaxed")

@@ -142,7 +142,7 @@ def offset(position, strides):
 
 @triton.jit
 def locate(block, shape, operand, ROWS: tl.constexpr):
-    """The `block`th group of ROWS rows. Peeled operands all are all equally misaligned, so any one will do."""
+    """The `block`th group of ROWS rows. Peeled operands are all equally misaligned, so any one will do."""
     count, n = untag(shape.rows), untag(shape.n)
     blocks = (count + ROWS - 1) // ROWS
     batch = block // blocks

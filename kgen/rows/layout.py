@@ -158,10 +158,13 @@ def _broadcast_strides(buffer: Buffer, shape: Sequence[int]) -> list[int]:
 
 def _per_row_strides(buffer: Buffer, shape: Sequence[int], dims: Collection[int]) -> list[int]:
     """The buffer may have kept the reduced dimensions or not."""
-    if buffer.ndim == len(shape):
+    kept = [size for dim, size in enumerate(shape) if dim not in dims]
+    if buffer.ndim == len(shape) and all(size == 1 for dim, size in enumerate(buffer.shape) if dim in dims):
         return _broadcast_strides(buffer, shape)
-    kept = iter(buffer.stride())
-    return [0 if dim in dims else next(kept) for dim in range(len(shape))]
+    if [*buffer.shape] != kept:
+        raise ValueError(f"a tensor with one value for each row must have the shape {kept}, not {list(buffer.shape)}")
+    strides = iter(buffer.stride())
+    return [0 if dim in dims else next(strides) for dim in range(len(shape))]
 
 
 def _merged(axes: Sequence[Axis], leader: str) -> list[Axis]:

@@ -72,7 +72,11 @@ def _decorated(space: Space, schedule: str, around_write: Decorator) -> list[Any
         with_partials = heuristics({"partials": partial(_partials, space.dtype)})
         return [tuned(with_partials(kernel("split_reduce"))), around_write(kernel("split_write"))]
     if schedule == "shared":
-        return [tuned(heuristics({"slots": _slots})(around_write(kernel("shared"))))]
+        try:
+            shared = kernel("shared")
+        except AttributeError:  # the template sets `sharing` to false
+            return []
+        return [tuned(heuristics({"slots": _slots})(around_write(shared)))]
     return [tuned(around_write(kernel(schedule)))]
 
 
