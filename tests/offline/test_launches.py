@@ -15,7 +15,7 @@ from triton import Config
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kgen.autotune import autotune, heuristics, libentry
-from kgen.runtime import signature
+from kgen.runtime.cache import BoundedCache
 from kgen.runtime.call import Call
 
 
@@ -46,7 +46,7 @@ def test_100000_floats_take_bounded_memory(launches):
     for step in range(100_000):
         kernel[(1,)](x, x, 64, 64, step / 7)
         assert launches.pop().values[4] == step / 7
-    assert len(kernel._replays) <= signature.MAX_SIGNATURES
+    assert len(kernel._replays) <= BoundedCache.MOST
 
 
 def test_only_the_last_launch_of_a_first_call_is_on_the_callers_tensors(launches):
@@ -109,7 +109,7 @@ def test_100_lengths_compile_as_their_buckets_do(launches):
         y = task.plan(task.candidates[0])(args)
         buckets.add(task.bucket)
         leading = [value[0] if isinstance(value, tuple) else value for value in launches[-1].values]
-        assert leading[0] == args[0].data_ptr() and y.data_ptr() in leading
+        assert leading[0] is args[0] and any(value is y for value in leading)
     assert len({launch.function for launch in launches}) == len(buckets) == 4
 
 

@@ -9,6 +9,7 @@ import kgen
 from kgen.autotune.operators.jobs import Job
 from kgen.autotune.tuner import tuning
 from kgen.cache.records import Trial
+from kgen.runtime import call
 from kgen.serving import warming
 
 
@@ -21,6 +22,7 @@ def double(monkeypatch, tmp_path):
     def make(cache_name):
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / cache_name))
         twice.device_caches.clear()
+        call._launchers.clear()
         made = operator("double", variant("good", blocks=(32, 64)))
         monkeypatch.setattr(warming, "operators", lambda: {"double": made})
         return made
