@@ -1,38 +1,74 @@
 """Rules of the code base."""
 
 import ast
+import graphlib
 import re
 
 import pytest
 from helpers import ROOT, python
 
-MAY_IMPORT = {
-    "dtypes": set(),
-    "modes": set(),
-    "spelling": {"dtypes"},
-    "cache": set(),
-    "templates": {"dtypes"},
-    "primitives": {"triton"},
-    "generated": {"triton", "primitives"},
-    "autotune": {"torch", "triton", "dtypes", "modes", "cache"},
-    "ops": {"torch", "triton", "dtypes", "autotune", "primitives", "generated"},
-    "integrations": {"torch", "modes", "cache", "autotune", "ops"},
-    "bench": {"torch", "triton", "dtypes", "autotune", "ops"},
-    "serving": {"torch", "triton", "dtypes", "modes", "spelling", "cache", "autotune", "ops"},
-}
+# From the bottom up. Each may import those on the lines above it.
+LAYERS = [
+    "dtypes modes cache primitives",
+    "spelling strides templates generated",
+    "runtime",
+    "autotune.tuner",
+    "autotune.decorators",
+    "autotune.operators",
+    "autotune",
+    "rows",
+    "ops",
+    "integrations bench serving",
+    "cli",
+    "__main__",
+]
+HEIGHTS = {f"kgen.{part}": height for height, line in enumerate(LAYERS) for part in line.split()}
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
-def test_imports_go_one_way(part):
-    files = [*(ROOT / "kgen").glob(f"{part}.py"), *(ROOT / "kgen" / part).rglob("*.py")]
-    assert files
-    for path in files:
+@pytest.fixture(scope="module")
+def imports():
+    """Of each module. `kgen` itself is left out: it imports a public name only when that is first used."""
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "kgen").rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items() if name != "kgen.__init__"}
+
+    def imported_by(path):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for name in (f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names):
-                    imported = name.removeprefix("kgen.").split(".")[0]
-                    if imported in {*MAY_IMPORT, "cli", "torch", "triton"}:
-                        assert imported in {part, *MAY_IMPORT[part]}, f"{path} imports {name}"
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                for inner in (f"{node.module}.{alias.name}" for alias in node.names):
+                    yield inner if inner in paths else node.module
+
+    return {name: set(imported_by(path)) - {"kgen"} for name, path in paths.items()}
+
+
+def part_of(module):
+    return max((part for part in HEIGHTS if f"{module}.".startswith(f"{part}.")), key=len)
+
+
+def test_imports_go_down_the_layers(imports):
+    for module, imported in imports.items():
+        for other in (name for name in imported if name in imports):
+            own, theirs = part_of(module), part_of(other)
+            assert own == theirs or HEIGHTS[theirs] < HEIGHTS[own], f"{module} imports {other}"
+
+
+def test_no_modules_import_each_other(imports):
+    assert len([*graphlib.TopologicalSorter(imports).static_order()]) >= len(imports) > 100
+
+
+@pytest.mark.parametrize(
+    "parts, forbidden",
+    [
+        (("kgen.cache", "kgen.templates", "kgen.modes", "kgen.dtypes", "kgen.spelling"), ("torch", "triton")),
+        (("kgen.primitives", "kgen.generated"), ("torch",)),
+        (("kgen.ops", "kgen.rows"), ("kgen.autotune.", "kgen.runtime", "kgen.cache")),
+    ],
+    ids=["quick to import", "kernels", "built-ins use the public names"],
+)
+def test_what_a_part_does_without(parts, forbidden, imports):
+    pairs = [(module, other) for module, imported in imports.items() if module.startswith(parts) for other in imported]
+    assert pairs and [pair for pair in pairs if pair[1].startswith(forbidden)] == []
 
 
 def test_a_first_call_imports_nothing_slow():

@@ -38,7 +38,7 @@ import_option = click.option(
     "imports",
     metavar="MODULE",
     multiple=True,
-    help="Also find the OPERATORS of this module or .py file. Repeatable.",
+    help="Also find the operators of this module or .py file. Repeatable.",
 )
 file_options = together(
     click.option("--workload", type=_input_path, metavar="FILE", help="The workloads in a TOML file."),

@@ -134,6 +134,6 @@ def swap_all(arguments: Mapping[Any, Any], swap: Callable[[Any], Any]) -> dict[A
     def visit(value: Any) -> Any:
         if isinstance(value, tuple):
             return getattr(value, "_make", tuple)(map(visit, value))
-        return compat.with_base(value, swap(value.base)) if compat.is_descriptor(value) else swap(value)
+        return compat.changed_descriptor(value, base=swap(value.base)) if compat.is_descriptor(value) else swap(value)
 
     return {name: visit(value) for name, value in arguments.items()}

@@ -107,8 +107,8 @@ def is_descriptor(value: Any) -> bool:
     return type(value).__name__ == "TensorDescriptor"
 
 
-def with_base(descriptor: Any, base: Any) -> Any:
-    """A copy for another tensor of the same layout, without the constructor's checks."""
+def changed_descriptor(descriptor: Any, **fields: Any) -> Any:
+    """A copy with these fields changed, without the constructor's checks."""
     copied = object.__new__(type(descriptor))
-    copied.__dict__ = descriptor.__dict__ | {"base": base}
+    copied.__dict__ = descriptor.__dict__ | fields
     return copied

@@ -44,6 +44,10 @@ class Launcher:
                 binary._kgen_launcher = cls(binary)
         return binary._kgen_launcher
 
+    @property
+    def is_native(self) -> bool:
+        return self._native is not None and not is_profiled()
+
     def __call__(self, grid: Grid, values: Sequence[Any]) -> None:
         if self._native is None or is_profiled():
             self.binary[grid](*values)
@@ -52,7 +56,7 @@ class Launcher:
 
     def bind(self, grid: Grid, values: Sequence[Any], slots: dict[Any, int]) -> Step | None:
         """Packs the values once, and `slots` numbers those that stand for tensors. None if Triton must launch it."""
-        return None if self._native is None or is_profiled() else self._native.bind(grid, values, slots)
+        return self._native.bind(grid, values, slots) if self.is_native else None
 
 
 def planned(allocators: Sequence[Callable[[], Any]], steps: Sequence[Step], outputs: int) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import triton.language as tl
-from torch import Tensor, is_grad_enabled
+from torch import Size, Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from kgen import modes
@@ -27,6 +27,17 @@ def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
     autocast = any_autocast() and _autocast_dtypes()
     key = [modes.epoch, deterministic(), is_grad_enabled(), autocast, forward_ad._current_level, is_profiled()]
     return _extended(key, values)
+
+
+def without_sizes(key: tuple[Any, ...]) -> tuple[Hashable, list[int]]:
+    """A signature's *family*, in which each size is rounded to a power of two, and its tensors' sizes and strides."""
+    family, sizes = [*key], list[int]()
+    for place, part in enumerate(key):
+        if type(part) is Size:
+            sizes += part
+            sizes += key[place + 1]
+            family[place], family[place + 1] = tuple([(size - 1).bit_length() for size in part]), None
+    return tuple(family), sizes
 
 
 def _extended(key: list[Any], values: Iterable[Any]) -> tuple[Hashable, ...]:

@@ -24,15 +24,18 @@ def specialisation(kernel: Any, arguments: Arguments) -> Hashable:
     return tuple(key)
 
 
+def kind_of_integer(value: Any) -> Hashable:
+    """Triton compiles for whether an integer is 1, whether 16 divides it, and its width."""
+    if 1 < value < 2**31:
+        return not value & 15
+    return value == 1, not value & 15, -(2**31) <= value < 2**31, value < 2**63
+
+
 def _extend(key: list[Any], values: Any) -> None:
     for value in values:
         kind = type(value)
         if kind is int:
-            # Triton compiles for whether an integer is 1, whether 16 divides it, and its width.
-            if 1 < value < 2**31:
-                key.append(not value & 15)
-            else:
-                key.append((value == 1, not value & 15, -(2**31) <= value < 2**31, value < 2**63))
+            key.append(kind_of_integer(value))
         elif value is None or kind is float or kind is bool:
             key.append(kind)
         elif kind is tl.constexpr:

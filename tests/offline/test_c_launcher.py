@@ -3,19 +3,24 @@
 import ctypes.util
 import re
 import threading
+from unittest import mock
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from built_ins import ATTENTION
 from small_kernels import accumulate
 from stand_in_cuda import StandInDriver
 
+import kgen
+from kgen import modes
 from kgen.autotune import Workload
+from kgen.autotune.operators import formulas
 from kgen.autotune.operators.jobs import Job
 from kgen.autotune.operators.plan import allocator_for, make_steps
 from kgen.autotune.operators.registry import operator_named
-from kgen.runtime import launcher
+from kgen.runtime import compat, launcher
 from kgen.runtime.buffer import Buffer
 from kgen.runtime.call import Call, evaluate_grid
 from kgen.runtime.compiler import _binaries
@@ -86,6 +91,28 @@ def test_a_plan_on_new_tensors(name, shape, variant, launches):
         for call in candidate.calls:
             through_triton(call.substitute(lambda one, own=tensors: own[id(one)] if isinstance(one, Buffer) else one))
         assert len(launches) == 2 * len(steps) and launches[: len(steps)] == launches[len(steps) :]
+
+
+@pytest.mark.parametrize("queries", [1, None], ids=["decoding", "prefill"])
+def test_a_formula_launches_what_planning_in_full_does(queries, launches, deterministic, monkeypatch):
+    def launched(keys):
+        launches.clear()
+        q, k = (memory[: 2 * 64 * length].view(1, 2, length, 64) for length in (queries or keys, keys))
+        assert kgen.attention(q, k, k[:], is_causal=not queries).shape == q.shape
+        return [*launches]
+
+    def allocator(shape, strides, dtype, device):  # so that addresses repeat
+        return lambda: memory.view(dtype).as_strided(shape, strides, 1024 * len(shape))
+
+    monkeypatch.setattr("kgen.autotune.operators.operator.goes_to_torch", lambda device: False)
+    monkeypatch.setattr(compat, "allocator", allocator)
+    memory, lengths = torch.empty(1 << 20, dtype=torch.float16), range(600, 1024, 7)
+    with mock.patch.object(formulas, "MOST_TRACES", 0):
+        in_full = [launched(keys) for keys in lengths]
+    modes.forget_guesses()
+    with mock.patch.object(ATTENTION, "task", wraps=ATTENTION.task) as planned:
+        assert [launched(keys) for keys in lengths] == in_full and all(in_full)
+    assert planned.call_count <= 1 + formulas.MOST_TRACES
 
 
 def test_a_new_thread_gets_the_context_and_each_launch_the_current_stream(driver, launches, monkeypatch):

@@ -9,6 +9,7 @@ from helpers import ROOT, python
     [
         "test_launches.py",
         "test_c_launcher.py",
+        "test_formulas.py",
         "test_serving.py",
         "test_llm_step_compiles.py",
         "test_pair_attention_compiles.py",

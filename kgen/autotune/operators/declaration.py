@@ -93,6 +93,8 @@ class Declaration:
     compile_options: Mapping[str, Any] = {}
     nvidia_only = False
     bucket_names_strides = False
+    takes_traced_sizes = False
+    """Whether new shapes may be planned by formulas: see formulas.py."""
 
     def is_empty(self, args: Sequence[Any], problem: Problem) -> bool:
         return not any(map(Buffer.numel, problem.outputs))

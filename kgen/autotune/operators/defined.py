@@ -12,12 +12,12 @@ from torch.compiler import is_dynamo_compiling
 from kgen.autotune.operators import recording
 from kgen.autotune.operators.autograd import Derivative, is_differentiated
 from kgen.autotune.operators.declaration import Part, Problem, keyword_names
+from kgen.autotune.operators.formulas import Planned
 from kgen.autotune.operators.graph import in_graph
 from kgen.autotune.operators.library import TorchOp
 from kgen.autotune.operators.operator import Operator, Prepared
 from kgen.autotune.operators.plan import Plan
 from kgen.autotune.operators.rule import Rule
-from kgen.autotune.operators.task import OperatorTask
 from kgen.autotune.tuner.accuracy import Expectation, as_tuple
 from kgen.runtime import compat
 from kgen.runtime.buffer import Buffer
@@ -25,6 +25,8 @@ from kgen.runtime.device import device_of, goes_to_torch
 
 
 class DefinedOperator(Operator):
+    takes_traced_sizes = True
+
     def __init__(self, name: str, definition: Any, *, has_rule: bool) -> None:
         _check_definition(name, definition)
         self.definition, self.has_rule, self.parameters = definition, has_rule, definition._parameters
@@ -125,10 +127,8 @@ class DefinedOperator(Operator):
     def _in_torch(self, args: Sequence[Any]) -> Any:
         return self.in_torch(args)
 
-    def _derivative(self, task: OperatorTask) -> Derivative | None:
-        return self._rule(
-            self.definition(*task.args), dict(zip(task.problem.output_names, task.problem.outputs, strict=True))
-        )
+    def _derivative(self, args: Sequence[Any], planned: Planned) -> Derivative | None:
+        return self._rule(self._on_buffers(args), dict(zip(planned.names, planned.outputs, strict=True)))
 
     def _finished(self, plan: Plan, args: Sequence[Any]) -> Plan:
         if not self.written:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kgen.autotune.operators.autograd import Derivative, is_differentiated
 from kgen.autotune.operators.declaration import Declaration, Part, Problem, Variant, Workload
+from kgen.autotune.operators.formulas import Formulas, Planned
 from kgen.autotune.operators.layouts import CheckedLayouts
 from kgen.autotune.operators.plan import Plan
 from kgen.autotune.operators.task import OperatorTask
@@ -17,7 +18,7 @@ from kgen.runtime import compat
 from kgen.runtime.buffer import Buffer, buffer_of
 from kgen.runtime.cache import BoundedCache
 from kgen.runtime.device import default_device, goes_to_torch, made_current, tensors_in
-from kgen.runtime.signature import signature
+from kgen.runtime.signature import signature, without_sizes
 
 declared: WeakValueDictionary[str, "Operator"] = WeakValueDictionary()
 """This process's operators, registered or not."""
@@ -73,7 +74,7 @@ class Operator(Declaration):
         self.name, self.describe, self.variants, self.reference = name, describe, variants, reference
         self.workloads, self.arguments, self.sample, self.condition = workloads, arguments, sample, condition
         self.verify, self.min_capability = verify, min_capability
-        self._selector, self._layouts = Selector(), CheckedLayouts()
+        self._selector, self._layouts, self._formulas = Selector(), CheckedLayouts(), Formulas()
         self._prepared: BoundedCache[Prepared] = BoundedCache()
         declared[name] = self
 
@@ -88,7 +89,7 @@ class Operator(Declaration):
             return self._without_signature(args)
         if known := self._prepared.get(key):
             return known
-        prepared = self._prepare(args)
+        prepared = self._prepare(args, key)
         return self._prepared.remember(key, prepared) if prepared.settled else prepared
 
     def task(self, args: Sequence[Any]) -> OperatorTask:
@@ -107,25 +108,33 @@ class Operator(Declaration):
             buffers.append(value)
         return OperatorTask(self, self._checked(buffers), device or default_device())
 
-    def _prepare(self, args: Sequence[Any]) -> Prepared:
+    def _prepare(self, args: Sequence[Any], key: tuple[Any, ...]) -> Prepared:
         if compat.is_tracing():
             raise RuntimeError(f"kgen's {self.name} cannot be traced by torch.jit.trace or make_fx")
+        family, sizes = without_sizes(key)
+        if planned := self._formulas.plan(family, sizes):
+            return self._with_autograd(planned, args, settled=True)
         task = self.task(args)
+        outputs, names = task.problem.outputs, task.problem.output_names
         if goes_to_torch(task.device):
-            return Prepared(self._in_torch, self._in_torch, task.problem.output_names)
+            return Prepared(self._in_torch, self._in_torch, names)
         if task.is_empty:
-            has_values = any(output.numel() for output in task.problem.outputs)
-            plan, settled = self._in_torch if has_values else task.plan(Candidate("", (), ())), True
-        else:
-            with made_current(task.device):
-                choice = self._selector.choose(task)
-                if not self.bucket_names_strides:
-                    choice = self._layouts.checked(task, choice)
-                plan, settled = task.plan(choice.candidate), choice.settled
-        call = plan = self._finished(plan, args)
-        if is_differentiated(args) and (derivative := self._derivative(task)):
+            plan = self._in_torch if any(map(Buffer.numel, outputs)) else task.plan(Candidate("", (), ()))
+            return self._with_autograd(Planned(plan, outputs, names), args, settled=True)
+        with made_current(task.device):
+            choice = self._selector.choose(task)
+            if not self.bucket_names_strides:
+                choice = self._layouts.checked(task, choice)
+            planned = Planned(task.plan(choice.candidate), outputs, names)
+            if choice.settled and self.takes_traced_sizes:
+                self._formulas.learn(family, sizes, task, choice.candidate)
+        return self._with_autograd(planned, args, settled=choice.settled)
+
+    def _with_autograd(self, planned: Planned, args: Sequence[Any], *, settled: bool) -> Prepared:
+        call = plan = self._finished(planned.plan, args)
+        if is_differentiated(args) and (derivative := self._derivative(args, planned)):
             call = derivative.around(plan)
-        return Prepared(call, plan, task.problem.output_names, settled)
+        return Prepared(call, plan, planned.names, settled)
 
     def _finished(self, plan: Plan, args: Sequence[Any]) -> Plan:
         for value in args:
@@ -143,7 +152,7 @@ class Operator(Declaration):
     def _checked(self, buffers: list[Any]) -> Sequence[Any]:
         return buffers
 
-    def _derivative(self, task: OperatorTask) -> Derivative | None:
+    def _derivative(self, args: Sequence[Any], planned: Planned) -> Derivative | None:
         return Derivative(self.name)
 
 

@@ -59,7 +59,12 @@ class _Slots(dict[Any, int]):
 def make_plan(candidate: Candidate, args: Sequence[Any], outputs: Sequence[Buffer], device: torch.device) -> Plan:
     """`args` has a Buffer for each tensor. The plan returns one output as it is, and several as a tuple."""
     workspaces, steps = make_steps(candidate, [*args, *outputs])
-    plan = planned([allocator_for(buffer, device) for buffer in (*outputs, *workspaces)], steps, len(outputs))
+    return assemble([*outputs, *workspaces], steps, len(outputs), device)
+
+
+def assemble(buffers: Sequence[Buffer], steps: Sequence[Step], outputs: int, device: torch.device) -> Plan:
+    """The plan that allocates the `buffers`, of which the first are the outputs, and runs the steps."""
+    plan = planned([allocator_for(buffer, device) for buffer in buffers], steps, outputs)
     if (watched := gpu_to_watch(device)) is None:
         return plan
 
