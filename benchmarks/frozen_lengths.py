@@ -49,7 +49,7 @@ def serve() -> None:
     from kgen.cache.location import cache_path
     from kgen.cache.store import Store
 
-    from_disk, timings, milliseconds = [], [], []
+    from_disk, timings, microseconds = [], [], []
     triton.knobs.compilation.listener = lambda cache_hit, **details: from_disk.append(cache_hit)
     Stopwatch.sample = lambda *args: timings.append(args)
     start = time.perf_counter()
@@ -72,14 +72,14 @@ def serve() -> None:
         start = time.perf_counter()
         ours = kgen.attention(one, k, v, enable_gqa=True), kgen.attention(q, k, v, is_causal=True, enable_gqa=True)
         weights = kgen.softmax(x)
-        milliseconds.append((time.perf_counter() - start) * 1e3 / 3)
+        microseconds.append((time.perf_counter() - start) * 1e6 / 3)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would plan each length anew
             theirs = [scaled_dot_product_attention(t, k, v, is_causal=t is q, enable_gqa=True) for t in (one, q)]
         for actual, wanted in zip((*ours, weights), (*theirs, x.softmax(-1)), strict=True):
             assert (actual - wanted).float().norm() <= 2**-7 * wanted.float().norm(), n
     print(f"{COUNT} lengths: {len(timings)} timings, {from_disk.count(False)} compiles, ", end="")
     print(f"{len(from_disk) - loaded} binaries loaded late, {len(Store(cache_path()).misses())} misses")
-    print(f"host ms for a call with a new length: median {median(milliseconds):.2f}, longest {max(milliseconds):.1f}")
+    print(f"host µs for a call with a new length: median {median(microseconds):.0f}, longest {max(microseconds):.0f}")
 
 
 def main() -> None:
@@ -89,10 +89,9 @@ def main() -> None:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
         start = time.perf_counter()
         command = [sys.executable, "-m", "kgen", "tune", "--workload", workload]
-        summary = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[
-            -1
-        ]
-        print(f"kgen tune: {summary.partition(',')[0]} in {time.perf_counter() - start:.0f} s", flush=True)
+        output = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+        summary = output.splitlines()[-1].partition(",")[0]
+        print(f"kgen tune: {summary} in {time.perf_counter() - start:.0f} s", flush=True)
         subprocess.run([sys.executable, __file__, "serve"], env=env | {"KGEN_MODE": "frozen"}, check=True)
 
 

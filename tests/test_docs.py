@@ -15,15 +15,15 @@ from helpers import DEVICE, ROOT
 
 import kgen
 import kgen.autotune
+import kgen.rows
 import kgen.templates
 from kgen import modes
 from kgen.autotune.operators import operator, registry
 from kgen.cli import main
 from kgen.runtime import compat
 
-PAGES = {
-    str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-}
+PATHS = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in PATHS}
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 # Where a command that has checked its arguments and planned its jobs starts to compile, time or probe the machine.
 SLOW_STEPS = [
@@ -140,9 +140,9 @@ def test_links_resolve(page):
 
 
 def test_every_command_option_and_public_name_is_documented():
-    manual = "\n".join(text for page, text in PAGES.items() if page != "README.md")
+    manual = "\n".join(text for page, text in PAGES.items() if page.startswith("docs"))
     words = [f"kgen.{name}" for name in kgen.__all__]
-    words += [f"`{name}" for name in (*kgen.autotune.__all__, *kgen.templates.__all__)]
+    words += [f"`{name}" for name in (*kgen.autotune.__all__, *kgen.rows.__all__, *kgen.templates.__all__)]
     for path, command in commands():
         words += [path, *(option.opts[0] for option in command.params if isinstance(option, click.Option))]
     assert [word for word in words if not re.search(rf"{re.escape(word)}(?![\w-])", manual)] == []

@@ -70,6 +70,10 @@ def host_times(job: Job, benchmark: Benchmark) -> dict[str, float]:
         **_working_peers(benchmark, benchmark.judge(*args), args)[0],
     }
     runs["kgen"]()
+    return time_on_host(runs)
+
+
+def time_on_host(runs: Mapping[str, Run]) -> dict[str, float]:
     timings: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(HOST_REPEATS):
         for name, run in runs.items():

@@ -107,5 +107,10 @@ class Results:
     losses: dict[str, list[float]] = field(default_factory=dict)
     """Of the same training steps, on torch and forced to kgen."""
 
+    @property
+    def loss_gap(self) -> float:
+        """The largest relative difference between the two curves."""
+        return max(abs(ours / theirs - 1) for theirs, ours in zip(*self.losses.values(), strict=True))
+
     def cases_of(self, summary: Summary) -> list[Case]:
         return [case for case in self.cases if (case.operator, case.topic) == (summary.operator, summary.topic)]

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kgen.bench.results import Results, Summary, limit_names
+from kgen.bench import tables
+from kgen.bench.results import Results, Summary
 from kgen.cache.files import is_database
 from kgen.cache.location import cache_path
 from kgen.cli.jobs import INTERPRETER_NOTICE, import_option, is_small, make_jobs, prepare
 from kgen.cli.options import Command, json_option, workload_options
-from kgen.cli.output import microseconds, print_json, print_table, track, warn
+from kgen.cli.output import print_json, print_table, track, warn
 
 if TYPE_CHECKING:
     from kgen.autotune import Operator, Workload
@@ -107,7 +108,8 @@ def print_report(report: Results) -> None:
         click.echo(f"\n{summary.title}, in µs")
         _print_cases(report, summary)
         _print_summary(summary)
-        _print_peaks(report, summary)
+        if (peaks := tables.peaks(report.cases_of(summary))).rows:
+            print_table(*peaks)
     if report.models:
         _print_models(report)
     if report.host_microseconds:
@@ -118,44 +120,17 @@ def print_report(report: Results) -> None:
 
 def _print_models(report: Results) -> None:
     click.echo("\nModels: ms a step on torch, and each setup's speed beside that")
-    setups = list(dict.fromkeys(setup for case in report.models for setup in case.milliseconds))
-    rows = [
-        (
-            case.name,
-            f"{(plain := case.milliseconds['torch']):.2f}",
-            *(f"{plain / time:.2f}x" if (time := case.milliseconds.get(setup)) else "" for setup in setups[1:]),
-            ", ".join(case.taken),
-            ", ".join(case.left),
-        )
-        for case in report.models
-    ]
-    print_table(["case", *setups, "enable() took", "and left"], rows, setups)
+    print_table(*tables.models(report.models))
     theirs, ours = report.losses.values()
-    gap = max(abs(own / other - 1) for own, other in zip(ours, theirs, strict=True))
     click.echo(
         f"In {len(ours)} training steps the loss went from {theirs[0]:.3f} to {theirs[-1]:.3f} on torch, "
-        f"and from {ours[0]:.3f} to {ours[-1]:.3f} on kgen; they were never more than {gap:.2%} apart"
+        f"and from {ours[0]:.3f} to {ours[-1]:.3f} on kgen; they were never more than {report.loss_gap:.2%} apart"
     )
 
 
 def _print_cases(report: Results, summary: Summary) -> None:
     cases = report.cases_of(summary)
-    peers = list(dict.fromkeys(peer for case in cases for peer in (*case.peers, *case.notes)))
-    has_errors = any(case.error_ratio for case in cases)
-    numeric = [limit_names(cases), "kgen", *peers, "vs best", *["error"] * has_errors]
-    rows = [
-        (
-            case.workload,
-            microseconds(case.limit),
-            microseconds(case.kgen),
-            *(microseconds(case.peers.get(peer)) or case.notes[peer].partition(":")[0] for peer in peers),
-            _ratio(case.speedup),
-            *[_ratio(case.error_ratio)] * has_errors,
-            case.variant,
-        )
-        for case in cases
-    ]
-    print_table(["case", *numeric, "variant"], rows, numeric)
+    print_table(*tables.times(cases))
     for case in cases:
         for peer, note in case.notes.items():
             if ":" in note:
@@ -163,22 +138,10 @@ def _print_cases(report: Results, summary: Summary) -> None:
 
 
 def _print_summary(summary: Summary) -> None:
-    over_peers = ", ".join(f"{_ratio(ratio)} {peer}" for peer, ratio in summary.over_peers.items())
+    over_peers = ", ".join(f"{tables.ratio(mean)} {peer}" for peer, mean in summary.over_peers.items())
     if over_peers:
         click.echo(f"Geometric mean of kgen's speed: {over_peers}")
-        best, worst = _ratio(summary.over_best_peer), _ratio(summary.worst_case)
+        best, worst = tables.ratio(summary.over_best_peer), tables.ratio(summary.worst_case)
         click.echo(f"Against the best peer of each case: {best}, at worst {worst}")
     if summary.of_limit:
         click.echo(f"On 32 MiB and more: {summary.of_limit:.0%} of the limit")
-
-
-def _print_peaks(report: Results, summary: Summary) -> None:
-    if cases := [case for case in report.cases_of(summary) if case.peak_bytes]:
-        names = list(dict.fromkeys(name for case in cases for name in case.peak_bytes))
-        sizes = [{name: f"{peak / 2**20:,.0f}" for name, peak in case.peak_bytes.items()} for case in cases]
-        rows = [(case.workload, *(own.get(name, "") for name in names)) for case, own in zip(cases, sizes, strict=True)]
-        print_table(["peak MiB", *names], rows, names)
-
-
-def _ratio(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}x" if value >= 0.01 else "<0.01x"

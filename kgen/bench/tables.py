@@ -1,0 +1,63 @@
+"""A benchmark's results as tables of text, for the terminal and for the manual."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kgen.bench.results import Case, ModelCase, limit_names
+
+
+class Table(NamedTuple):
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numeric: Sequence[str]
+    """The headers of the columns to align on the right."""
+
+
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x" if value >= 0.01 else "<0.01x"
+
+
+def times(cases: Sequence[Case]) -> Table:
+    """In microseconds. A peer that has no time shows why."""
+    peers = list(dict.fromkeys(peer for case in cases for peer in (*case.peers, *case.notes)))
+    has_errors = any(case.error_ratio for case in cases)
+    numeric = [limit_names(cases), "kgen", *peers, "vs best", *["error"] * has_errors]
+    rows = [
+        (
+            case.workload,
+            f"{case.limit:.1f}",
+            f"{case.kgen:.1f}",
+            *(
+                f"{case.peers[peer]:.1f}" if peer in case.peers else case.notes[peer].partition(":")[0]
+                for peer in peers
+            ),
+            ratio(case.speedup),
+            *[ratio(case.error_ratio)] * has_errors,
+            case.variant,
+        )
+        for case in cases
+    ]
+    return Table(["case", *numeric, "variant"], rows, numeric)
+
+
+def peaks(cases: Sequence[Case]) -> Table:
+    names = list(dict.fromkeys(name for case in cases for name in case.peak_bytes))
+    sizes = {case.workload: {name: f"{peak / 2**20:,.0f}" for name, peak in case.peak_bytes.items()} for case in cases}
+    rows = [(workload, *(own.get(name, "") for name in names)) for workload, own in sizes.items() if own]
+    return Table(["peak MiB", *names], rows, names)
+
+
+def models(cases: Sequence[ModelCase]) -> Table:
+    """Milliseconds of a step on torch, and each setup's speed beside that."""
+    setups = list(dict.fromkeys(setup for case in cases for setup in case.milliseconds))
+    rows = [
+        (
+            case.name,
+            f"{(plain := case.milliseconds['torch']):.2f}",
+            *(ratio(plain / time) if (time := case.milliseconds.get(setup)) else "" for setup in setups[1:]),
+            ", ".join(case.taken),
+            ", ".join(case.left),
+        )
+        for case in cases
+    ]
+    return Table(["case", *setups, "enable() took", "and left"], rows, setups)

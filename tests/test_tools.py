@@ -1,0 +1,47 @@
+"""The scripts in tools/."""
+
+import json
+from dataclasses import asdict
+
+import click
+import pytest
+from helpers import ROOT, python
+
+from kgen.bench.results import Case, Results, summarise
+from tools import benchmark_tables
+
+SWEEP = "-m", "tools.config_sweep", "softmax", "inner_one_tile", "--shape", "4x40", "--dtype", "fp32"
+
+
+def test_the_tables_replace_only_what_is_marked():
+    cases = [
+        Case("softmax", "", "fp32 8x8", 256, "one_tile", 2.0, "copy", 1.0, {"torch": 8.0}, {"Liger": "unsupported"}),
+        Case("softmax", "", "fp32 9x9", 324, "online", 4.0, "copy", 1.0, {"torch": 8.0, "Liger": 1.0}),
+    ]
+    results = benchmark_tables.read_results(json.dumps(asdict(Results("H100", {}, cases, summarise(cases), {}))))
+    page = "Before\n<!-- times softmax -->\nold\n<!-- end -->\nBetween\n<!-- means -->\n<!-- end -->\n"
+    assert benchmark_tables.filled(page, results).splitlines() == [
+        "Before",
+        "<!-- times softmax -->",
+        "| case | copy | kgen | torch | Liger | vs best | variant |",
+        "|---|--:|--:|--:|--:|--:|---|",
+        "| fp32 8x8 | 1.0 | 2.0 | 8.0 | | 4.00x | one_tile |",
+        "| fp32 9x9 | 1.0 | 4.0 | 8.0 | 1.0 | 0.25x | online |",
+        "<!-- end -->",
+        "Between",
+        "<!-- means -->",
+        "| operator | cases | vs best peer | worst case |",
+        "|---|--:|--:|--:|",
+        "| softmax | 2 | 1.00x | 0.25x |",
+        "<!-- end -->",
+    ]
+    with pytest.raises(click.ClickException, match="did not measure attention"):
+        benchmark_tables.filled(page.replace("softmax", "attention"), results)
+
+
+def test_the_sweep_checks_each_point_of_its_grid(cache_file):
+    lines = python(*SWEEP, "TILE=32,128", "ROWS=2", cwd=ROOT).stdout.splitlines()
+    (short,), (long,) = ([line for line in lines if f'"ROWS": 2, "TILE": {tile}' in line] for tile in (32, 128))
+    assert "wrong" in short and "wrong" not in long and any("offered" in line for line in lines)
+    assert not cache_file.exists()
+    assert "the config has no SIZE" in python(*SWEEP, "SIZE=1", cwd=ROOT, check=False).stderr

@@ -1,0 +1,112 @@
+"""Writes the manual's tables and plots from a run of `kgen bench`.
+
+    kgen bench --json > results.json && python -m tools.benchmark_tables results.json
+
+It replaces what a page has between `<!-- KIND OPERATOR ... -->` and `<!-- end -->`. The kinds are those of `KINDS`.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from kgen.bench import tables
+from kgen.bench.results import Case, ModelCase, Results, Summary
+from kgen.bench.tables import Table, ratio
+
+ROOT = Path(__file__).parent.parent
+PAGES = ROOT / "README.md", ROOT / "docs/benchmarks.md"
+REGION = re.compile(r"^(<!-- (\w+)(.*?) -->\n).*?^<!-- end -->$", re.DOTALL | re.MULTILINE)
+PLOTS = {
+    "attention.png": ["attention", "attention.backward"],
+    "pair-attention.png": ["pair_attention", "pair_attention.backward"],
+    "llm-step.png": ["cross_entropy", "cross_entropy.backward", "rms_norm", "rms_norm.backward", "quantize_float8"],
+    "softmax.png": ["softmax", "softmax.backward"],
+}
+
+
+def read_results(text: str) -> Results:
+    fields = json.loads(text)
+    lists = {"cases": Case, "summaries": Summary, "models": ModelCase}
+    return Results(**fields | {name: [kind(**one) for one in fields[name]] for name, kind in lists.items()})
+
+
+def narrowed(results: Results, operators: Sequence[str]) -> Results:
+    """To these operators, in their order. None keeps all."""
+    if missing := [name for name in operators if not any(case.operator == name for case in results.cases)]:
+        raise click.ClickException(f"the run did not measure {', '.join(missing)}")
+    cases = [case for name in operators for case in results.cases if case.operator == name]
+    summaries = [summary for name in operators for summary in results.summaries if summary.operator == name]
+    return replace(results, cases=cases, summaries=summaries) if operators else results
+
+
+def markdown(table: Table) -> str:
+    rule = ["--:" if header in table.numeric else "---" for header in table.headers]
+    lines = [f"| {' | '.join(row)} |" for row in (table.headers, *table.rows)]
+    return "\n".join([lines[0], f"|{'|'.join(rule)}|", *lines[1:]]).replace(" unsupported |", " |")
+
+
+def machine(results: Results) -> str:
+    return f"Measured on an {results.gpu}, with {', '.join(map(' '.join, results.versions.items()))}."
+
+
+def means(results: Results) -> str:
+    numeric = ["cases", "vs best peer", "worst case"]
+    rows = [
+        (one.title, str(len(results.cases_of(one))), ratio(one.over_best_peer), ratio(one.worst_case))
+        for one in results.summaries
+    ]
+    return markdown(Table(["operator", *numeric], rows, numeric))
+
+
+def losses(results: Results) -> str:
+    behind = [(case, case.speedup) for case in results.cases if case.speedup and case.speedup < 0.975]
+    rows = [
+        (case.operator, case.workload, ratio(speedup), min(case.peers, key=case.peers.__getitem__))
+        for case, speedup in behind
+    ]
+    return markdown(Table(["operator", "case", "vs best", "best peer"], rows, ["vs best"]))
+
+
+def training(results: Results) -> str:
+    theirs, ours = results.losses.values()
+    return (
+        f"In {len(ours)} training steps of the Llama, the loss fell from {theirs[0]:.3f} to {theirs[-1]:.3f} on torch, "
+        f"and to {ours[-1]:.3f} with kgen forced.\nThe two curves were never more than {results.loss_gap:.2%} apart."
+    )
+
+
+KINDS: dict[str, Callable[[Results], str]] = {
+    "machine": machine,
+    "means": means,
+    "losses": losses,
+    "times": lambda results: markdown(tables.times(results.cases)),
+    "peaks": lambda results: markdown(tables.peaks(results.cases)),
+    "models": lambda results: markdown(tables.models(results.models)),
+    "training": training,
+}
+
+
+def filled(page: str, results: Results) -> str:
+    return REGION.sub(
+        lambda found: f"{found[1]}{KINDS[found[2]](narrowed(results, found[3].split()))}\n<!-- end -->", page
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def main(file: Path) -> None:
+    from kgen.bench.plot import draw
+
+    results = read_results(file.read_text("utf-8"))
+    for page, text in [(page, filled(page.read_text("utf-8"), results)) for page in PAGES]:
+        page.write_text(text, "utf-8")
+    for name, operators in PLOTS.items():
+        draw(narrowed(results, operators), ROOT / "docs" / name)
+
+
+if __name__ == "__main__":
+    main()
