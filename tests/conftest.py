@@ -16,6 +16,19 @@ if not OFFLINE and not torch.cuda.is_available():
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="One case of each test, and none that is marked slow.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.quick:
+        firsts = {}
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                firsts.setdefault(item.nodeid.partition("[")[0], item)
+        items[:] = firsts.values()
+
+
 @pytest.fixture(autouse=True)
 def cache_file(tmp_path, monkeypatch):
     path = tmp_path / "records.db"

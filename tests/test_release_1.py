@@ -120,6 +120,11 @@ def test_workloads_keep_their_buckets():
 def test_a_schema_gains_only_trailing_arguments_with_defaults(registered, text):
     old = torch._C.parse_schema(text)
     new = getattr(torch.ops.kgen, old.name.removeprefix("kgen::")).default._schema
-    (old_arguments, old_returns), (new_arguments, new_returns) = text.split(") -> "), str(new).split(") -> ")
-    assert f"{new_arguments},".startswith(f"{old_arguments},") and new_returns == old_returns
+    assert str(new).partition(" -> ")[2] == text.partition(" -> ")[2] and len(new.arguments) >= len(old.arguments)
+    for before, now in zip(old.arguments, new.arguments, strict=False):
+        assert (now.name, now.real_type, now.kwarg_only) == (before.name, before.real_type, before.kwarg_only)
+        assert not before.has_default_value() or (now.has_default_value(), now.default_value) == (
+            True,
+            before.default_value,
+        )
     assert all(argument.has_default_value() for argument in new.arguments[len(old.arguments) :])

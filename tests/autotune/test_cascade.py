@@ -213,6 +213,7 @@ def test_a_helper_passed_as_an_argument_is_part_of_the_source(contests):
     assert (results, len(contests)) == ([3, -3, 3], 2)  # the config's num_stages beats the signature's
 
 
+@pytest.mark.slow
 def test_a_thread_tunes_after_the_main_thread_has_returned():
     script = f"""
 import threading, torch, kgen

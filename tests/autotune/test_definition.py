@@ -134,6 +134,7 @@ def test_it_conforms(definition):
     check_operator(definition.operator, "variants", "gradients", "opcheck", "compile", "cuda_graph", "empty")
 
 
+@pytest.mark.slow
 def test_the_example_conforms(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     example = runpy.run_path(str(ROOT / "examples/normalize/normalize.py"), run_name="__main__")
@@ -178,7 +179,7 @@ def test_the_schema_follows_the_annotations():
 
 
 def test_a_written_input_is_written_once_even_while_tuning(contests):
-    x, y = randn(100), torch.zeros(100, device=DEVICE)
+    x, y = randn(300), torch.zeros(300, device=DEVICE)
     AddInto.operator(x, y), AddInto.operator(x, y)
     assert len(contests) == 1 and torch.equal(y, 2 * x)
 
@@ -216,7 +217,7 @@ def test_stored_arguments_outlive_an_added_option(store):
     class Wider(Scale, name="test_wider"):
         bias: float = 0.5
 
-    Scale.operator(randn(100), 3.0)
+    Scale.operator(randn(300), 3.0)
     (record,) = store.records(Filter())
     assert Job(Wider.operator, StoredCall(record.arguments, "")).task().args[1:] == (3.0, None, 0.5)
 

@@ -256,5 +256,6 @@ def test_torch_compile(backend):
         assert torch.equal(torch.compile(times_eight, backend=backend, fullgraph=True)(x), x * 8)
 
 
+@pytest.mark.slow
 def test_the_example_matmul_runs():
     assert "best of 32 configs" in python(ROOT / "examples/matmul.py").stdout

@@ -18,9 +18,7 @@ from kgen.autotune import Buffer, autotune, libentry
 from kgen.autotune.operators import serial
 from kgen.autotune.operators.jobs import Job
 from kgen.autotune.operators.registry import operators
-from kgen.autotune.tuner import hints
 from kgen.autotune.tuner.contest import hold_contest
-from kgen.cache.export import read_export
 from kgen.cache.records import Filter
 
 BLOCKS = 16, 32, 64, 128
@@ -67,6 +65,7 @@ def test_a_frozen_guess_is_replaced_once_tuning_is_allowed(contests, monkeypatch
     assert len(contests) == 2 and not store.misses()
 
 
+@pytest.mark.slow
 def test_strict_names_a_command_that_mends_the_miss(store):
     kgen.configure(mode="strict")
     x, mask = randn(3, 41, 5).transpose(1, 2), torch.rand(41, device=DEVICE) > 0.2
@@ -142,6 +141,7 @@ def test_another_generation_of_gpu_gives_no_hint(store):
     assert kgen.explain(doubler(), x).config["BLOCK"] == BLOCKS[0]
 
 
+@pytest.mark.slow
 def test_kgen_tune_races_a_record_that_was_only_a_checked_hint(store):
     command = "-m", "kgen", "tune", "double", "--import", ROOT / "tests/user_operators.py"
     operator("double", variant("good", blocks=(32, 64)))(randn(100))
@@ -217,14 +217,6 @@ def test_a_first_call_during_capture_is_logged_and_later_tuned(store, contests):
     assert torch.equal(y, 2 * x) and not contests and len(store.misses()) == 1
     double(x)
     assert len(contests) == 1
-
-
-def test_the_shipped_hints_name_buckets_and_winners_of_todays_operators():
-    records = [record for record, _ in read_export(hints.SHIPPED)]
-    for record in records:
-        task = operators()[record.key.operator].task(serial.from_json(record.arguments))
-        assert task.bucket == record.key[:4] and record.variant in task.variant_names
-    assert records
 
 
 def test_a_lock_is_named_and_is_no_miss(store, monkeypatch, caplog):

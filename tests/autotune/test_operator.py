@@ -177,6 +177,7 @@ def test_a_backward_pass_that_reaches_an_operator_without_one_is_an_error():
         assert not operator(x).requires_grad
 
 
+@pytest.mark.slow
 def test_on_the_cpu_the_reference_keeps_its_gradient():
     script = """
 import torch

@@ -159,6 +159,7 @@ def write_in_step(folder, barrier, worker):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_16_processes_start_on_a_new_database_30_times(tmp_path):
     context = multiprocessing.get_context("fork")
     barrier = context.Barrier(16)
@@ -183,6 +184,7 @@ def write_until_killed(store, life, pipe):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_kill_9_during_writes_100_times(store):
     store.save(RECORD, TRIALS)
     committed, mid_write, chance = set(), 0, random.Random(0)

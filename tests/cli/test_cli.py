@@ -25,6 +25,7 @@ def as_json(*args):
     return json.loads(kgen(*args, "--json").stdout)
 
 
+@pytest.mark.slow
 def test_tune_list_explain_and_resume():
     def run(*args):
         return python("-m", "kgen", *args, env={"TRITON_INTERPRET": None}).stdout
@@ -85,6 +86,7 @@ def test_an_operator_with_only_small_workloads_is_benchmarked_on_them():
     assert [work.shape for work in _cases(operator("both", GOOD, sizes=[9, 10**6]))] == [(10**6,)]
 
 
+@pytest.mark.slow
 def test_with_no_operator_a_shape_is_for_those_that_take_it():
     kgen("tune", "--shape", "1x1x4x8", "--dtype", "fp16", "--with", "is-causal")
     assert [(record["operator"], record["layout"]) for record in as_json("cache", "list")] == [
@@ -279,11 +281,13 @@ def test_a_reader_that_has_gone_ends_the_command_quietly(store, line):
     assert (result.returncode, result.stderr) == (1, "")
 
 
+@pytest.mark.slow
 def test_tune_needs_no_streams_and_takes_any_budget(store):
     line = f"tune softmax.backward --shape 2x8 --dtype fp32 --budget {'9' * 30}w <&- >&- 2>&-"
     assert in_shell(line).returncode == 0 and store.get(1).key.operator == "softmax.backward"
 
 
+@pytest.mark.slow
 def test_a_workload_may_come_from_standard_input():
     result = in_shell("tune --workload -", input='[[workload]]\noperator = "sofmax"')
     assert "workload 1: there is no operator 'sofmax'" in result.stderr

@@ -338,6 +338,7 @@ def test_a_graph_break_does_not_lead_the_compiler_into_kgen(untuned):
     assert went("kgen") == {"rms_norm": 2, "softmax": 2}
 
 
+@pytest.mark.slow
 def test_gradients_compile_rightly_after_a_first_trace_while_enabled():
     script = f"""
 import torch, kgen
@@ -442,6 +443,7 @@ def test_bad_arguments_are_named():
         kgen.enable(force="yes")
 
 
+@pytest.mark.slow
 def test_cpu_tensors_are_left_alone_outside_the_interpreter():
     script = "import torch, kgen; kgen.enable('softmax', force=True); torch.ones(2).softmax(0); print(kgen.report())"
     assert python("-c", script, env={"TRITON_INTERPRET": None}).stdout == "kgen has seen no call\n"

@@ -11,6 +11,8 @@ import kgen
 from kgen.autotune.operators.task import OperatorTask
 from kgen.runtime import compat
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):

@@ -8,6 +8,8 @@ from small_models import calls, needs, small_batch, small_model, transformers  #
 import kgen
 from tools.transformers_sweep import cases, comparison, configs, models
 
+pytestmark = pytest.mark.slow
+
 
 def tiny(model_type, implementation):
     needs(model_type)

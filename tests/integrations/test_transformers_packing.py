@@ -72,6 +72,7 @@ def test_a_model_whose_mask_cannot_keep_them_apart_is_refused():
         model(**packed())
 
 
+@pytest.mark.slow
 def test_compiled():
     model = small_model("llama", "kgen")
     with torch.no_grad():

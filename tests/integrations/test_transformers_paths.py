@@ -116,6 +116,7 @@ def test_what_kgen_cannot_run_goes_to_torch(family, changes, cause, padded, call
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_going_to_torch_breaks_no_graph(monkeypatch):
     monkeypatch.setattr(fallback, "_warned", set())
     model, batch = small_model("llama", "kgen", head_dim=512), small_batch(padded=True)

@@ -6,8 +6,10 @@ import triton
 from user_operators import operator, twice, variant
 
 import kgen
-from kgen.autotune.operators.jobs import Job
-from kgen.autotune.tuner import tuning
+from kgen.autotune.operators.jobs import Job, StoredCall
+from kgen.autotune.operators.registry import operator_named
+from kgen.autotune.tuner import hints, tuning
+from kgen.cache.export import read_export
 from kgen.cache.records import Trial
 from kgen.runtime import call
 from kgen.serving import warming
@@ -51,3 +53,12 @@ def test_strict_refuses_to_compile_until_warmup_has(double, monkeypatch):
     compiles = []
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **details: compiles.append(details))
     assert all(choose(elsewhere, n).record for n in (100, 112, 128)) and not compiles
+
+
+def test_every_shipped_hint_names_a_bucket_and_a_candidate_of_today():
+    records = [record for record, _ in read_export(hints.SHIPPED)]
+    for record in records:
+        task = Job(operator_named(record.key.operator), StoredCall(record.arguments, "")).task(torch.device("cpu"))
+        assert task.bucket == record.key[:4]
+        assert (record.variant, record.config) in [candidate.name for candidate in task.candidates], record.tuned_on
+    assert records

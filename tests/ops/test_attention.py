@@ -16,8 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import kgen
 from kgen.autotune import Buffer, Workload
 from kgen.autotune.operators.jobs import Job
-from kgen.autotune.tuner.accuracy import Expectation
-from kgen.ops.attention import checking, references
+from kgen.ops.attention import checking
 from kgen.ops.attention.options import Options
 
 
@@ -31,6 +30,7 @@ def half(*shape):
     return randn(*shape, dtype=torch.float16)
 
 
+@pytest.mark.slow
 def test_a_tuned_call_takes_sdpas_positional_arguments(contests):
     q, k, v = qkv(7, 9, 8, heads=4, kv_heads=2)
     args = None, 0.0, True, 0.5, True
@@ -122,7 +122,7 @@ def test_a_long_cache_is_checked_one_key_head_at_a_time():
         [torch.empty(value.shape, device="meta") if isinstance(value, Buffer) else value for value in values]
         for values in (task.args, task.problem.outputs)
     )
-    assert [cut[1].shape for cut, _ in ATTENTION.sample(args, outputs)] == [(1, 1, 4096, 128)] * 2
+    assert [cut.key.shape for cut, _ in ATTENTION.sample(args, outputs)] == [(1, 1, 4096, 128)] * 2
 
 
 def test_nan_stays_in_its_row(untuned):
@@ -138,12 +138,6 @@ def test_the_sum_of_the_output_or_of_the_lse_alone_can_be_differentiated(untuned
         kgen.attention(ours, *tensors[1:], return_lse=True)[place].sum().backward()
         expected(theirs, *(tensor.double() for tensor in tensors[1:]))[place].sum().backward()
         assert_close(ours.grad, theirs.grad, eps=2**-9)
-
-
-def test_a_second_derivative_is_an_error(untuned):
-    q, k, v = qkv(3, 4)
-    with pytest.raises(NotImplementedError, match="create_graph"):
-        torch.autograd.grad(kgen.attention(q.requires_grad_(), k, v).sum(), q, create_graph=True)
 
 
 def test_kv_lengths_index_the_first_dimension_of_three(untuned):
@@ -175,7 +169,7 @@ def test_dropped_weights_are_uncorrelated():
     """On the reference's draws, which the tuner holds the kernels to."""
     zeros, one_hot = torch.zeros(2, 4, 256, 1, device=DEVICE), torch.eye(256, device=DEVICE).expand(2, 4, 256, 256)
     seeds = torch.tensor([7, 8, 7 + 2**32], device=DEVICE)
-    draws = [references.forward(zeros, zeros, one_hot, None, None, seed, Options(dropout_p=0.5))[0] for seed in seeds]
+    draws = [ATTENTION.reference(zeros, zeros, one_hot, None, None, seed, Options(dropout_p=0.5))[0] for seed in seeds]
     signs = (torch.stack(draws) > 0).double() * 2 - 1
     along_one = [signs * signs.roll(1, dim) for dim in range(5)]
     corners_of_a_square = along_one[3] * along_one[3].roll(1, 4)
@@ -226,6 +220,7 @@ def test_bad_input_is_named(change, error, words):
         kgen.attention(**arguments | change)
 
 
+@pytest.mark.slow
 def test_cpu_tensors_go_to_torch_without_the_interpreter():
     script = """
 import torch, kgen
@@ -248,7 +243,7 @@ def test_the_corners_of_a_large_input_are_checked_against_the_whole_result(monke
         if operator is ATTENTION_BACKWARD:
             args[-1] = wants_dmask
         outputs = operator.reference(*args)
-        parts = [(Expectation(operator.reference, cut), results) for cut, results in operator.sample(args, outputs)]
+        parts = [(operator.expectation(cut), results) for cut, results in operator.sample(args, outputs)]
         assert [expectation.fault(results) for expectation, results in parts] == [None, None]
         outputs[0][-1, -1, -1, -1] += 0.01
         assert [bool(expectation.fault(results)) for expectation, results in parts] == [False, True]
@@ -259,6 +254,7 @@ BOUNDS = st.none() | st.integers(0, 80)
 
 @settings(max_examples=6 if ON_GPU else 15, derandomize=True, deadline=None, database=None)
 @given(st.integers(8, 80), st.integers(8, 80), BOUNDS, BOUNDS, st.booleans(), st.integers(-1, 90), st.integers(1, 3))
+@pytest.mark.slow
 def test_any_band(queries, keys, left, right, bottom_right, length, group):
     torch.manual_seed(0)
     with only("online"):

@@ -164,6 +164,7 @@ def test_nan_outside_the_band_cannot_affect_the_result(variant, align, unseen):
     assert all(map(torch.equal, clean, with_gradients(attend, [q, k, v], q)))
 
 
+@pytest.mark.slow
 def test_dropout_drops_the_same_weights_forward_and_backward(variant):
     def attend(*tensors):
         torch.manual_seed(5)

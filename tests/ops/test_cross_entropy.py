@@ -12,6 +12,7 @@ import kgen
 from kgen.autotune import Workload
 from kgen.autotune.operators.jobs import Job
 from kgen.autotune.operators.registry import operators_named
+from kgen.bench.benchmark import judge_by_reference
 
 # Logits, by the shapes that lie in memory and how they are viewed. Between them they reach every variant.
 VIEWS = {
@@ -140,6 +141,7 @@ def test_the_inputs_are_left_alone_and_are_all_that_is_saved():
 
 
 @pytest.mark.parametrize("label, reduction", [(5, "mean"), (-1, "none"), (2**32, "sum")])
+@pytest.mark.slow
 def test_a_label_that_is_no_class_is_an_error(label, reduction):
     """In a process of its own, since an assertion on a GPU ends its context."""
     script = f"""
@@ -153,6 +155,7 @@ torch.get_device_module(x.device).synchronize()
     assert result.returncode and "a target is neither a class nor ignore_index" in result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_cpu_tensors_go_to_torch():
     script = """
 import torch, kgen
@@ -192,9 +195,12 @@ def test_the_tuner_sees_one_wrong_row_behind_a_bfloat16_mean(monkeypatch):
     monkeypatch.setattr("kgen.ops.cross_entropy.op.ELEMENTS_AT_ONCE", 1000)
     x, target, *rest = args = Job(CROSS_ENTROPY, Workload((2, 5, 1000), torch.bfloat16)).task().random_arguments()
     assert set(target.unique().tolist()) == {-100, 0, 1, 2, 3, 4}
-    assert CROSS_ENTROPY.verify(args, CROSS_ENTROPY.reference(*args)) is None
     (short := target.clone())[0, 0] = -100
-    assert "error" in CROSS_ENTROPY.verify(args, CROSS_ENTROPY.reference(x, short, *rest))
+    right, wrong = (
+        judge_by_reference(CROSS_ENTROPY, *args)(CROSS_ENTROPY.reference(x, labels, *rest), 1).fault
+        for labels in (target, short)
+    )
+    assert right is None and "error" in wrong
 
 
 def test_the_tuner_sees_a_lost_end_of_a_long_gradient():

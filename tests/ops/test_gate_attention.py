@@ -103,6 +103,7 @@ def test_bad_dtypes_and_sizes_are_named_as_the_block_names_them():
         kgen.GateAttention(6, 2, 256)
 
 
+@pytest.mark.slow
 def test_the_evoformer_example():
     sizes = ["--sequences", "2", "--residues", "3"]
     lines = python(ROOT / "examples/evoformer.py", *sizes, env={"TRITON_INTERPRET": None}).stdout.splitlines()

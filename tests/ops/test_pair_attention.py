@@ -39,6 +39,7 @@ def test_ragged_lengths(variant, dtype):
         )
 
 
+@pytest.mark.slow
 def test_batch_entries_heads_and_parts_of_the_rows_are_kept_apart():
     with only("repacked"):
         check(inputs(3, 5, batch=2, rows=2, heads=2))
@@ -104,6 +105,7 @@ def test_a_false_key_scores_exactly_minus_1e9(variant):
 
 
 @each_variant
+@pytest.mark.slow
 def test_a_row_of_minus_infinity_is_zero_and_leading_tiles_of_it_add_nothing(variant):
     given = inputs(3, 75) | {"mask": torch.zeros(1, 2, 1, 1, 75, dtype=torch.float16, device=DEVICE)}
     given["mask"][..., :70] = -math.inf
@@ -155,6 +157,7 @@ def test_the_bias_gradient_is_computed_only_if_wanted(contests):
 
 
 @pytest.mark.parametrize("keys, expanded", [(1, False), (40, True)])
+@pytest.mark.slow
 def test_tuning_survives_masks_whose_random_rows_would_be_all_false(keys, expanded, contests):
     given = inputs(1, keys, rows=12 + ON_GPU * 300, dtype=torch.bfloat16) | {"bias": None, "gate": None}
     given["mask"] = given["mask"][..., :1].expand_as(given["mask"]) if expanded else given["mask"]
@@ -222,6 +225,7 @@ def test_bad_input_is_named(changes, error, message):
     ],
     ids=["no batch", "no rows", "samples share a mask", "shared keys and bias", "a shared query"],
 )
+@pytest.mark.slow
 def test_leading_dimensions_broadcast(query, key, bias, mask):
     given = {"query": randn(*query, 3, 8), "key": randn(*key, 5, 8), "value": randn(*key, 5, 8)}
     given |= {"bias": randn(*bias, 3, 5), "mask": randn(*mask, 1, 5) > -1, "gate": randn(*query, 3, 8)}
@@ -239,7 +243,7 @@ def test_gradients_that_do_not_exist_are_refused():
         kgen.pair_attention(**given | {"mask": randn(1, 2, 1, 1, 5).requires_grad_()})
     with only("direct"), pytest.raises(NotImplementedError, match="no second derivative"):
         out = kgen.pair_attention(**given | {"query": given["query"].requires_grad_()})
-        torch.autograd.grad(out.sum(), given["query"], create_graph=True)
+        torch.autograd.grad(out.sum(), given["query"], create_graph=True)[0].sum().backward()
 
 
 def test_cpu_tensors_go_to_torch():

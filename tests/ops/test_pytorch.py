@@ -103,6 +103,7 @@ def test_one_graph_serves_every_length(name):
 
 
 @pytest.mark.parametrize("options", [{"dynamic": True}, *[{}, {"mode": "reduce-overhead"}] * ON_GPU], ids=str)
+@pytest.mark.slow
 def test_inductor(options):
     compiled, skips = torch.compile(everything, fullgraph=True, **options), torch._dynamo.utils.counters["inductor"]
     for _ in range(4 if "mode" in options else 1):
@@ -135,6 +136,7 @@ def test_compiled_calls_draw_anew():
     assert len(set(draws)) == len(draws)
 
 
+@pytest.mark.slow
 def test_a_first_use_inside_the_compiler_and_cpu_tensors():
     script = """
 import torch, kgen
@@ -150,6 +152,7 @@ print("same")
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.slow
 def test_export_keeps_the_ops_and_a_dynamic_length(strict):
     class Model(torch.nn.Module):
         def forward(self, x, w):
@@ -179,8 +182,11 @@ def test_opcheck(name):
     assert len(calls) == 1 + (name in DIFFERENTIABLE)
     for op, args in calls.items():
         wants = name in DIFFERENTIABLE and "backward" not in op.name()
+        fixed = args[2] if name == "cross_entropy" else None  # its weight has no gradient
         leaves = [
-            one.detach().requires_grad_(wants and one.is_floating_point()) if torch.is_tensor(one) else one
+            one.detach().requires_grad_(wants and one.is_floating_point() and one is not fixed)
+            if torch.is_tensor(one)
+            else one
             for one in args
         ]
         # opcheck compares and differentiates with operators that torch lacks for float8.
@@ -217,6 +223,7 @@ def saving_kgens(context, op, *args, **kwargs):
     [{"use_reentrant": True}, {}, {"context_fn": partial(create_selective_checkpoint_contexts, saving_kgens)}],
     ids=["reentrant", "plain", "selective"],
 )
+@pytest.mark.slow
 def test_activation_checkpointing_with_dropout(options):
     def loss(x, w):
         outputs = [call(x, w) for call in DIFFERENTIABLE.values()] + [kgen.attention(x, x, x, dropout_p=0.5)]

@@ -61,6 +61,7 @@ SETTINGS += [{"top_k": 3}, {"top_p": 0.05}, {"top_k": 9000, "temperature": 3}] *
 @pytest.mark.parametrize(
     "dtype, n", [(torch.bfloat16, 300)] + [(torch.float32, 128256), (torch.float16, 5)] * ON_GPU, ids=str
 )
+@pytest.mark.slow
 def test_the_distribution(dtype, n, options):
     check(2 * randn(n, dtype=dtype), **options)
 
@@ -71,6 +72,7 @@ def test_the_distribution_on_a_language_models_logits(row, options):
     check(real_logits()[row], draws=DRAWS if ON_GPU else 16, **options)
 
 
+@pytest.mark.slow
 def test_the_distribution_within_a_lane_and_between_lanes():
     logits = torch.full([100], -INF, device=DEVICE)
     logits[[3, 35, 8, 50]] = tensor([0.55, 0.1, 0.25, 0.1]).log()
@@ -108,7 +110,7 @@ def test_exactly_these_are_kept(logits, options, kept):
     row = tensor(logits).log()
     assert set(kgen.sample(row.expand(1000 if ON_GPU else 14, 4), **options).tolist()) == kept
     all_options = {"temperature": 1.0, "top_k": 0, "top_p": 1.0} | options
-    assert set(references.weights(row, **all_options).nonzero().flatten().tolist()) == kept
+    assert set(references.kept_weights(row, **all_options).nonzero().flatten().tolist()) == kept
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -199,10 +201,10 @@ def test_bad_input_is_named(arguments, error, message):
 
 def test_the_tuner_refuses_a_token_that_is_not_kept():
     args = tensor([[0.0, 5.0, 4.0]]), 1.0, 2, 1.0, None
-    faults = [references.fault(args, [tensor([token], torch.int64)]) for token in range(4)]
+    faults = [SAMPLE.verify(args, [tensor([token], torch.int64)]) for token in range(4)]
     assert [fault and fault.split()[-1] for fault in faults] == ["kept", None, None, "vocabulary"]
     logits = randn(40, 100)
-    assert "likeliest" in references.fault((logits, 1.0, 0, 1.0, None), [logits.argmax(-1)])
+    assert "likeliest" in SAMPLE.verify((logits, 1.0, 0, 1.0, None), [logits.argmax(-1)])
 
 
 @needs_gpu

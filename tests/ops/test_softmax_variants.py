@@ -54,8 +54,9 @@ def test_infinities_and_nan_stay_in_their_row(operator, options, n, dim, dtype):
     if operator is family.LOG_SOFTMAX:
         x[5] /= 2  # or the result overflows float16
     x = x if dim == 1 else x.T.contiguous()
-    for _, output in forced(operator, x, dim, *options):
-        assert_accurate(output, operator.reference, x, dim, *options, dim=dim if output.ndim == 2 else None)
+    args = x, (dim,) if operator is family.LOGSUMEXP else dim, *options
+    for _, output in forced(operator, *args):
+        assert_accurate(output, operator.reference, *args, dim=dim if output.ndim == 2 else None)
 
 
 def test_leading_tiles_of_minus_infinity():

@@ -3,6 +3,8 @@
 import pytest
 from helpers import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "selection",

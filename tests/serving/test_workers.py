@@ -17,6 +17,8 @@ from helpers import ON_GPU, ROOT, needs_gpu, python
 from kgen.cache.records import Filter
 from kgen.cli import main
 
+pytestmark = pytest.mark.slow
+
 IMPORT = "--import", ROOT / "tests/user_operators.py"
 
 
