@@ -8,7 +8,7 @@ from helpers import DEVICE, ON_GPU, python
 from small_models import small_batch, small_model, transformers
 
 import kgen
-from kgen.autotune.operators.task import OperatorTask
+from kgen.autotune import Operator
 from kgen.runtime import compat
 
 pytestmark = pytest.mark.slow
@@ -17,14 +17,13 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
     """Notes each run of an operator's plan. Nothing is tuned."""
-    noted, make_plan = [], OperatorTask.plan
+    noted, finished = [], Operator._finished
 
-    def noting(task, candidate):
-        plan = make_plan(task, candidate)
-        return lambda args: noted.append(task.operator.name) or plan(args)
+    def noting(operator, plan, args):
+        return finished(operator, lambda args: noted.append(operator.name) or plan(args), args)
 
     monkeypatch.setattr(compat, "deterministic", lambda: True)
-    monkeypatch.setattr(OperatorTask, "plan", noting)
+    monkeypatch.setattr(Operator, "_finished", noting)
     yield noted
     kgen.disable()
 

@@ -69,7 +69,7 @@ def test_descriptors_and_nested_pointers_are_those_of_each_call(launches):
         out, _ = plan(args)
         values = leaves(launches[-1].values)
         assert [id(value.base) for value in values[:4]] == [id(tensor) for tensor in (*args[:3], out)]
-        assert args[4].data_ptr() in values[4:] and not any(isinstance(value, Buffer) for value in values)
+        assert id(args[4]) in map(id, values[4:]) and not any(isinstance(value, Buffer) for value in values)
 
 
 def test_the_last_configs_fit_a_small_ampere_gpu():
