@@ -19,6 +19,7 @@ static struct {
   CUresult (*pointer_attribute)(void *, CUpointer_attribute, CUdeviceptr);
   CUresult (*get_context)(CUcontext *);
   CUresult (*set_context)(CUcontext);
+  CUresult (*primary_context)(CUcontext *, CUdevice);
   CUresult (*error_string)(CUresult, const char **);
 } cuda;
 
@@ -45,9 +46,8 @@ static int address_of(PyObject *tensor, uint64_t *address) {
 typedef struct {
   PyObject_HEAD
   CUfunction function;
-  CUcontext context;
   unsigned threads, shared_bytes;
-  int pdl, padding;
+  int device, pdl, padding;
   PyObject *types;  /* see pack() */
   PyObject *stream; /* gives the current stream */
 } Kernel;
@@ -57,9 +57,8 @@ static PyObject *kernel_new(PyTypeObject *type, PyObject *args, PyObject *keywor
   Kernel *self = (Kernel *)type->tp_alloc(type, 0);
   PyObject *types, *stream;
   if (!self) return NULL;
-  if (!PyArg_ParseTuple(args, "KIIpO!iO", &function, &self->threads, &self->shared_bytes, &self->pdl, &PyTuple_Type,
-                        &types, &self->padding, &stream) ||
-      failed(cuda.get_context(&self->context))) {
+  if (!PyArg_ParseTuple(args, "KiIIpO!iO", &function, &self->device, &self->threads, &self->shared_bytes, &self->pdl,
+                        &PyTuple_Type, &types, &self->padding, &stream)) {
     Py_DECREF(self);
     return NULL;
   }
@@ -120,10 +119,12 @@ static int pack_pointer(Packed *packed, PyObject *value, PyObject *slots) {
     if (PyErr_Occurred()) return -1;
   } else if (slot < 0 && value != Py_None) {
     if (address_of(value, &address)) return -1;
-    if (address && cuda.pointer_attribute(&address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address)) {
+    CUresult result = address ? cuda.pointer_attribute(&address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address) : 0;
+    if (result == CUDA_ERROR_INVALID_VALUE) {
       PyErr_SetString(PyExc_ValueError, "Pointer argument cannot be accessed from Triton (cpu tensor?)");
       return -1;
     }
+    if (failed(result)) return -1;
   }
   return append(packed, &address, sizeof address, slot);
 }
@@ -185,7 +186,8 @@ static PyTypeObject LaunchType;
 /* A thread that has made no CUDA call yet has no context. */
 static int ensure_context(Kernel *kernel) {
   CUcontext context;
-  return failed(cuda.get_context(&context)) || (!context && failed(cuda.set_context(kernel->context)));
+  if (failed(cuda.get_context(&context))) return 1;
+  return !context && (failed(cuda.primary_context(&context, kernel->device)) || failed(cuda.set_context(context)));
 }
 
 /* bind(grid, values, slots): `slots` maps the values that stand for tensors to their numbers, or is None. */
@@ -351,6 +353,7 @@ PyMODINIT_FUNC PyInit_kgen_launcher(void) {
       !(cuda.replace_address = dlsym(driver, "cuTensorMapReplaceAddress")) ||
       !(cuda.pointer_attribute = dlsym(driver, "cuPointerGetAttribute")) ||
       !(cuda.get_context = dlsym(driver, "cuCtxGetCurrent")) || !(cuda.set_context = dlsym(driver, "cuCtxSetCurrent")) ||
+      !(cuda.primary_context = dlsym(driver, "cuDevicePrimaryCtxRetain")) ||
       !(cuda.error_string = dlsym(driver, "cuGetErrorString")))
     return PyErr_Format(PyExc_ImportError, "kgen needs a CUDA 12 driver or later: %s", dlerror());
   if (!(DATA_PTR = PyUnicode_InternFromString("data_ptr")) || PyType_Ready(&LaunchType)) return NULL;

@@ -109,7 +109,7 @@ def _native_kernel(binary: Any) -> Any:
     except LookupError:
         return None
     # The PTX has the last word, so a Triton that passes parameters in another way is left to launch them itself.
-    entry = binary.asm["ptx"].partition(f".entry {binary.name}(")[2].partition(")")[0]
+    entry = binary.asm.get("ptx", "").partition(f".entry {binary.name}(")[2].partition(")")[0]
     declared = [int(bits) // 8 * int(count or 1) for bits, count in _PTX_PARAMETER.findall(entry)]
     if (
         declared != [*sizes, *[8] * _SCRATCH_POINTERS]
@@ -117,10 +117,10 @@ def _native_kernel(binary: Any) -> Any:
         or sum(declared) > _MOST_BYTES
     ):
         return None
-    active = active_driver()
-    stream = partial(active.get_current_stream, active.get_current_device())
+    device = active_driver().get_current_device()
+    stream = partial(active_driver().get_current_stream, device)
     threads, pdl = 32 * metadata.num_warps, metadata.launch_pdl
-    return module.Kernel(binary.function, threads, metadata.shared, pdl, types, _SCRATCH_POINTERS, stream)
+    return module.Kernel(binary.function, device, threads, metadata.shared, pdl, types, _SCRATCH_POINTERS, stream)
 
 
 def _types(kind: Any, descriptors: Iterator[Any], sizes: list[int]) -> Any:

@@ -78,6 +78,11 @@ class Symbol:
     def __init__(self, trace: Trace, name: str, value: Any) -> None:
         self.trace, self.name, self.value = trace, name, value
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(size, int)` takes the branch that it takes for a real size."""
+        return type(self.value)
+
     def pinned(self) -> Any:
         self.trace.guard(f"{self.name} == {self.trace.name_of(self.value)}", True)
         return self.value

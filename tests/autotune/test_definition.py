@@ -1,13 +1,14 @@
 """What a Definition and a wrapper give a user's operator."""
 
 import runpy
+import shutil
 from typing import Any
 
 import pytest
 import torch
 import triton
 import triton.language as tl
-from helpers import DEVICE, ROOT, randn
+from helpers import DEVICE, ROOT, needs_gpu, python, randn
 from torch import Tensor
 from triton import Config
 
@@ -265,3 +266,33 @@ def test_a_wrapper_that_does_more_is_never_skipped(body, wanted, deterministic):
 def test_a_faulty_definition_is_named(members, error, words):
     with pytest.raises(error, match=words):
         type("Faulty", (Vector,), members, name="test_faulty")
+
+
+STRAYING = """
+import torch, triton, triton.language as tl
+from kgen.autotune import Buffer, Definition, Problem, Variant, Workload, check_operator
+
+@triton.jit
+def stray(x, out):
+    at = tl.arange(0, 128)
+    tl.store(out + at, tl.load(x + at), at < 100)
+
+class Stray(Definition, name="stray"):
+    x: torch.Tensor
+    variants = [Variant("only", [stray], lambda problem, kernel: kernel[(1,)](problem.outputs[0], problem.outputs[0]))]
+    workloads = [Workload((100,), torch.float32)]
+    def outputs(self): return Buffer(self.x.shape, self.x.dtype)
+    def describe(self, out): return Problem(dtype=out.dtype, sizes={})
+    def reference(self): return self.x
+
+check_operator(Stray.operator, "memcheck")
+"""
+
+
+@needs_gpu
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_sees_a_read_past_the_end(tmp_path):
+    (script := tmp_path / "stray.py").write_text(STRAYING)
+    errors = python(script, check=False).stderr
+    assert "fails the check 'memcheck'" in errors and "Invalid __global__ read" in errors

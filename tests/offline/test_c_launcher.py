@@ -125,6 +125,23 @@ def test_a_new_thread_gets_the_context_and_each_launch_the_current_stream(driver
     assert [launch[4] for launch in launches] == [7, 9]
 
 
+def test_a_binary_that_triton_loaded_launches_from_threads_without_a_context(launches):
+    x = torch.zeros(64)
+    (call := Call.bind(accumulate, (1,), (x, x, 64, 512), {})).compile()
+    through_triton(call)
+    for step in call.load, call.launch:
+        (thread := threading.Thread(target=step)).start()
+        thread.join()
+    assert len(launches) == 2 and launches[0] == launches[1]
+
+
+def test_a_binary_without_its_ptx_is_left_to_triton(launches):
+    x = torch.zeros(64)
+    binary = Call.bind(accumulate, (1,), (x, x, 64, 1024), {}).compile()
+    del binary.asm["ptx"]  # as with TRITON_STORE_BINARY_ONLY
+    assert not launcher.Launcher(binary).is_native
+
+
 def test_an_empty_grid_launches_nothing(launches):
     x = torch.zeros(64)
     for _ in range(2):

@@ -1,6 +1,8 @@
 """Wherever a formula's guards hold, it gives what planning in full gives. Nothing is compiled here."""
 
+import math
 import random
+from fractions import Fraction
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from kgen.autotune.tuner.candidates import Candidate, candidate_with
 from kgen.runtime import compat
 from kgen.runtime.call import evaluate_grid
 from kgen.runtime.specialisation import specialisation
+from kgen.runtime.symbols import Trace
 
 
 def sizes_of(task):
@@ -73,3 +76,21 @@ def test_a_formula_agrees_with_planning_in_full(name, monkeypatch):
                     assert binaries(same) == binaries(candidate)
                     served.add(candidate.variant)
     assert served == offered
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: n + 1 if isinstance(n, int) and n % 64 else n,
+        lambda n: -(-n // 7) + min(n, 650) * round(900 / n) + math.ceil(n / 3) + (n - 1).bit_length(),
+        lambda n: {640: 1}.get(n, n),
+        lambda n: len(range(n)) + len(f"{n:b}".strip("0")),
+        lambda n: n * Fraction(1, 2) == 320,
+    ],
+    ids=["isinstance", "arithmetic", "hash", "index and format", "another kind of number"],
+)
+def test_a_traced_function_is_right_or_gives_up(function):
+    trace = Trace([640])
+    traced = trace.function(trace.name_of(function(*trace.inputs)))
+    assert traced(640) == function(640)
+    assert [n for n in range(1, 2000) if traced(n) not in (None, function(n))] == []

@@ -1,15 +1,20 @@
 """What only a GPU can show."""
 
+import ctypes
 import sys
 
 import built_ins as family
 import pytest
 import torch
 import triton
+from attention_helpers import HAS_HOPPER
 from helpers import assert_accurate, forced, needs_gpu, python, randn
 from torch.profiler import ProfilerActivity, profile
 
 import kgen
+from kgen.autotune import Buffer
+from kgen.autotune.operators.conformance import tasks_to_check
+from kgen.autotune.operators.registry import operators
 
 pytestmark = needs_gpu
 
@@ -202,3 +207,23 @@ print("right")
 """
     env = {"KGEN_MODE": mode, "TRITON_CACHE_DIR": str(tmp_path / "triton")}
     assert python("-c", script, env=env, timeout=300).stdout == "right\n"
+
+
+@pytest.mark.skipif(not HAS_HOPPER, reason="needs TMA")
+@pytest.mark.parametrize("rows", [64, 1 << 16])
+def test_a_tensor_map_given_its_address_later_is_the_one_encoded_with_it(rows):
+    cuda, x = ctypes.CDLL("libcuda.so.1"), randn(rows, 64, dtype=torch.float16)
+    memory = torch.zeros(3, 128, dtype=torch.uint8)  # which torch aligns to 64 bytes
+    direct, replaced = (ctypes.c_void_p(row.data_ptr()) for row in memory[:2])
+    wide, narrow = ctypes.c_uint64 * 2, ctypes.c_uint32 * 2
+    for place, tensor in (direct, x), (replaced, Buffer(x.shape, x.dtype)):
+        layout = wide(64, rows), wide(128), narrow(64, 64), narrow(1, 1), 0, 3, 2, 0
+        assert cuda.cuTensorMapEncodeTiled(place, 6, 2, ctypes.c_void_p(tensor.data_ptr()), *layout) == 0
+    assert cuda.cuTensorMapReplaceAddress(replaced, ctypes.c_void_p(x.data_ptr())) == 0
+    assert memory[0].tolist() == memory[1].tolist()
+
+
+def test_the_built_in_kernels_are_launched_from_c():
+    for operator in operators().values():
+        candidate = tasks_to_check(operator)[0].candidates[0]
+        assert all(launcher.is_native for launcher in candidate.load()), operator.name

@@ -18,6 +18,7 @@ from kgen.runtime import compat
 from kgen.runtime.buffer import Buffer
 from kgen.runtime.cache import BoundedCache
 from kgen.runtime.call import Call, evaluate_grid
+from kgen.runtime.device import made_current
 from kgen.runtime.specialisation import kind_of_integer
 from kgen.runtime.symbols import Symbol, Trace
 
@@ -54,7 +55,8 @@ class Formula:
         if (found := self._evaluate(*sizes)) is None:
             return None
         buffers, launches = found
-        steps = [one.bind(grid, values, self._slots) for one, (grid, values) in zip(self._launchers, launches)]  # noqa: B905
+        with made_current(self._device):
+            steps = [one.bind(*launch, self._slots) for one, launch in zip(self._launchers, launches)]  # noqa: B905
         count = len(self._names)
         return Planned(assemble(buffers, steps, count, self._device), buffers[:count], self._names)
 
