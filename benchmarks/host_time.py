@@ -25,7 +25,7 @@ def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 
 def with_backward(attend: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> Run:
-    leaves, dout = [tensor.detach().requires_grad_() for tensor in tensors], torch.randn_like(tensors[0])
+    leaves, dout = [tensor.detach().requires_grad_() for tensor in tensors], tensors[0].flip(-1)
     return lambda: torch.autograd.grad(attend(*leaves), leaves, dout)
 
 

@@ -275,7 +275,7 @@ from kgen.autotune import Buffer, Definition, Problem, Variant, Workload, check_
 @triton.jit
 def stray(x, out):
     at = tl.arange(0, 128)
-    tl.store(out + at, tl.load(x + at), at < 100)
+    tl.store(out + at, tl.load(x + at + 1, at < 100), at < 100)
 
 class Stray(Definition, name="stray"):
     x: torch.Tensor

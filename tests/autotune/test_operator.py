@@ -190,7 +190,8 @@ print(torch.autograd.grad(OPERATORS[0](x).sum(), x)[0].tolist())
 
 @pytest.mark.parametrize("laid_out", [lambda x: x.T, lambda x: x[:, ::2], lambda x: x[0].expand(10, 10)])
 def test_a_winner_is_checked_on_each_new_kind_of_layout(laid_out):
-    operator, x = doubler(variant("right")), randn(10, 10)
+    # Not the check's own random numbers, which a kernel that reads too far could find in freed memory.
+    operator, x = doubler(variant("right")), 1 + randn(10, 10)
     strided = laid_out(x)
     operator(strided.contiguous())
     with pytest.raises(RuntimeError, match=r"no candidate of double works on .* strides"):

@@ -20,7 +20,7 @@ NAMES = "query", "key", "value", "bias", "mask", "gate"
 def only(variant):
     with (
         only_variant(PAIR_ATTENTION, variant),
-        only_variant(PAIR_ATTENTION_BACKWARD, variant),
+        only_variant(PAIR_ATTENTION_BACKWARD, "direct" if variant == "hopper" else variant),
         mock.patch.object(hopper, "FEWEST_QUERIES", 0),
         mock.patch.object(plain, "FEWEST_IN_A_PART", 2),
     ):

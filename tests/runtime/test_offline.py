@@ -1,16 +1,19 @@
 """Runs tests/offline, which compiles real kernels, in processes where Triton does not interpret and sees no GPU."""
 
+import ctypes.util
+
 import pytest
 from helpers import ROOT, python
 
 pytestmark = pytest.mark.slow
+needs_no_driver = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="the real driver is installed")
 
 
 @pytest.mark.parametrize(
     "selection",
     [
         "test_launches.py",
-        "test_c_launcher.py",
+        pytest.param("test_c_launcher.py", marks=needs_no_driver),
         "test_formulas.py",
         "test_serving.py",
         "test_llm_step_compiles.py",
