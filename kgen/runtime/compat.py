@@ -44,7 +44,10 @@ def is_rocm() -> bool:
 def is_profiled(runtime: Any = triton.knobs.runtime) -> bool:
     """If so, launches must go through Triton. A profiler adds its hook to a chain, or assigns a plain function."""
     enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
-    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+    try:
+        return bool(enter.calls or leave.calls)
+    except AttributeError:
+        return any(getattr(hook, "calls", hook) for hook in (enter, leave))
 
 
 def in_forward_mode_ad() -> bool:

@@ -22,11 +22,30 @@ class NoSignature(TypeError):
     """An argument may change from call to call in ways that a key cannot see."""
 
 
-def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
-    """Raises RuntimeError for a tensor that has no memory of its own."""
-    autocast = any_autocast() and _autocast_dtypes()
-    key = [modes.epoch, deterministic(), is_grad_enabled(), autocast, forward_ad._current_level, is_profiled()]
-    return _extended(key, values)
+def signature(values: Iterable[Any], with_settings: bool = True) -> tuple[Hashable, ...]:
+    """Raises RuntimeError for a tensor that has no memory of its own. Every warm call runs this, so it is one frame."""
+    key: list[Any] = []
+    if with_settings:
+        autocast = any_autocast() and _autocast_dtypes()
+        key = [modes.epoch, deterministic(), is_grad_enabled(), autocast, forward_ad._current_level, is_profiled()]
+    for value in values:
+        kind = type(value)
+        if value is None or kind is int:
+            key.append(value)
+        elif kind is Tensor or isinstance(value, Tensor):
+            key += (
+                kind,
+                value.shape,
+                value.stride(),
+                value.dtype,
+                value.device,
+                value.data_ptr() % ALIGNMENT,
+                value.requires_grad,
+                value.is_neg(),
+            )
+        else:
+            key += kind, value if kind is bool or kind is str else exactly(value)
+    return tuple(key)
 
 
 def without_sizes(key: tuple[Any, ...]) -> tuple[Hashable, list[int]]:
@@ -40,40 +59,18 @@ def without_sizes(key: tuple[Any, ...]) -> tuple[Hashable, list[int]]:
     return tuple(family), sizes
 
 
-def _extended(key: list[Any], values: Iterable[Any]) -> tuple[Hashable, ...]:
-    for value in values:
-        kind = type(value)
-        if value is None or kind is int:
-            key.append(value)
-        elif kind is Tensor or isinstance(value, Tensor):
-            offset = value.data_ptr() % ALIGNMENT
-            key += (
-                kind,
-                value.shape,
-                value.stride(),
-                value.dtype,
-                value.device,
-                offset,
-                value.requires_grad,
-                value.is_neg(),
-            )
-        else:
-            key += kind, value if kind is bool or kind is str else exactly(value)
-    return tuple(key)
-
-
 def exactly(value: Any) -> Hashable:
     """What stands for a plain value in a key, beside its type."""
     if isinstance(value, float):
         return value.hex()  # tells 0.0 from -0.0, and finds NaN again
+    if isinstance(value, tuple) or (type(value) is list and all(type(element) is int for element in value)):
+        return signature(value, with_settings=False)
     if isinstance(value, _VALUE_TYPES):
         return value
-    if isinstance(value, tuple) or (type(value) is list and all(type(element) is int for element in value)):
-        return _extended([], value)
     if isinstance(value, tl.constexpr):
-        return _extended([], [value.value])
+        return signature([value.value], with_settings=False)
     if is_descriptor(value):
-        return _extended([], [_descriptor_field(field) for field in vars(value).values()])
+        return signature(map(_descriptor_field, vars(value).values()), with_settings=False)
     raise NoSignature(f"an argument of type {type(value).__name__} is not a tensor, number, string, dtype or tuple")
 
 

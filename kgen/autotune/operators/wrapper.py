@@ -105,6 +105,8 @@ def _replay_of(noted: recording.Noted, places: dict[int, int], count: int, resul
         return None
     fixed, run = tuple(constants), noted.prepared.call
     gather = itemgetter(*sources) if len(sources) > 1 else lambda values: (values[sources[0]],)
+    if result is noted.result and sources == [*range(count + len(fixed))]:
+        return lambda values: run(values + fixed)
     if result is noted.result:
         return lambda values: run(gather(values + fixed))
     if not isinstance(noted.result, tuple):
