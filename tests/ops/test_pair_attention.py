@@ -300,7 +300,7 @@ def test_more_than_65535_rows_and_offsets_past_2_to_the_31(variant):
         far[name] = memory.as_strided(far[name].shape, (16, 2**30, 16, 64, 1), 4096 * place).normal_()
     with only(variant):
         check(far)
-        check(inputs(3, 8 if variant == "direct" else 5, rows=70_000))
+        check(inputs(3, 5 if variant == "repacked" else 8, rows=70_000))
     del memory, far
     torch.cuda.empty_cache()
 
