@@ -13,5 +13,6 @@ class BuiltIn(Definition):
     namespace = "kgen"
     nvidia_only = True
     bucket_names_strides = True
+    replays_backward = True
     # Triton 3.10 no longer fuses a multiplication with an addition unless asked.
     compile_options = MappingProxyType({"enable_fp_fusion": True})

@@ -20,6 +20,7 @@ ROCM_REFUSAL = "kgen's operators need an NVIDIA GPU, and this torch is built for
 deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -85,6 +86,11 @@ def is_batched(value: Any) -> bool:
     """As the gradients of `torch.autograd.grad(is_grads_batched=True)` are, or those under `torch.vmap`."""
     kinds = torch._C._functorch
     return isinstance(value, torch.Tensor) and (kinds.is_legacy_batchedtensor(value) or kinds.is_batchedtensor(value))
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply`, less the Python around it, which serves only `torch.func` transforms."""
+    return super(torch.autograd.Function, function).apply
 
 
 def in_backward_pass() -> bool:

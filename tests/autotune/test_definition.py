@@ -2,7 +2,7 @@
 
 import runpy
 import shutil
-from typing import Any
+from typing import Any, ClassVar
 
 import pytest
 import torch
@@ -251,6 +251,45 @@ def test_a_wrapper_that_does_more_is_never_skipped(body, wanted, deterministic):
     for _ in range(3):
         x, y = randn(100), randn(100)
         torch.testing.assert_close(function(x, y), wanted(x, y))
+
+
+class Reversed(Scale, name="test_reversed"):
+    """Its gradient has a strength that a schedule changes."""
+
+    strengths: ClassVar[list[float]] = []
+
+    def backward(self, outputs, grads, needed):
+        return {"x": Scale.operator(grads["out"], -self.strengths.pop())}
+
+    def saves(self):
+        return []
+
+
+class Replayed(Scale, name="test_replayed"):
+    bodies: ClassVar[list[str]] = []
+    replays_backward = True
+
+    def backward(self, outputs, grads, needed):
+        self.bodies.append("backward")
+        return {"x": Scale.operator(grads["out"].contiguous(), self.a)}
+
+    def saves(self):
+        return []
+
+
+def test_a_backward_rule_runs_every_time_by_default():
+    x, dout = randn(100).requires_grad_(), randn(100)
+    for strength in (1.0, 1.0, 3.0):
+        Reversed.strengths.append(strength)
+        torch.testing.assert_close(torch.autograd.grad(Reversed.operator(x), x, dout), (-strength * dout,))
+
+
+def test_a_replayed_backward_rule_is_skipped_only_for_gradients_that_it_hands_on():
+    x, counts = randn(100).requires_grad_(), []
+    for dout in (randn(100), randn(100), randn(200)[::2], randn(200)[::2], randn(100)):
+        torch.testing.assert_close(torch.autograd.grad(Replayed.operator(x, 3.0), x, dout), (3 * dout,))
+        counts.append(len(Replayed.bodies))
+    assert counts == [1, 1, 2, 3, 3]
 
 
 @pytest.mark.parametrize(

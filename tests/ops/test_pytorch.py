@@ -240,6 +240,23 @@ def test_activation_checkpointing_with_dropout(options):
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_warm_backward_pass_follows_new_values_and_a_hooks_layout(name):
+    def shifted(tensor):
+        """A dense copy that starts off the 16-byte grid."""
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+    results(CALLS[name], *inputs())
+    x, w = inputs()
+    warm = results(CALLS[name], x, w)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, shifted):
+        moved = results(CALLS[name], x, w)
+    with mock.patch("kgen.autotune.operators.operator.goes_to_torch", lambda device: True):
+        modes.forget_guesses()
+        wanted = results(CALLS[name], x, w)
+    torch.testing.assert_close([warm, moved], [wanted, wanted], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_a_second_derivative_is_right_or_refused(name):
     def second(function):
         (first,) = torch.autograd.grad(tree_leaves(function(x, w))[0].sin().sum(), x, create_graph=True)

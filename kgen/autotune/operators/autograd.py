@@ -1,7 +1,7 @@
 """Puts an operator's call into autograd's graph."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -32,8 +32,9 @@ class Derivative:
         self.operator = operator
 
     def around(self, plan: Callable[[Sequence[Any]], Any]) -> Callable[[Sequence[Any]], Any]:
-        apply = partial(_function_named(self.operator).apply, self, plan)
-        return lambda args: apply(*args)
+        function = _function_named(self.operator)
+        direct = compat.direct_apply(function)
+        return lambda args: (function.apply if compat.in_func_transform() else direct)(self, plan, *args)
 
     def gradients(self, saved: Sequence[Tensor], grads: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:
         """One for each argument."""

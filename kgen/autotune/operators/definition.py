@@ -44,6 +44,8 @@ class Definition:
     """Triton's options for all of its kernels."""
     bucket_names_strides: ClassVar[bool] = False
     """True promises that layouts which a kernel treats differently get different buckets, so none is checked anew."""
+    replays_backward: ClassVar[bool] = False
+    """True promises of `backward` what `wrapper` asks of a body, so that a warm backward pass may skip it."""
     namespace: ClassVar[str] = "kgen_user"
     """The op is `torch.ops.NAMESPACE.NAME`."""
 

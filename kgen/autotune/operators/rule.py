@@ -1,12 +1,18 @@
 """Applies a Definition's backward rule."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from kgen.autotune.operators import recording
 from kgen.autotune.operators.autograd import Derivative
+from kgen.autotune.operators.replay import Replays
 from kgen.runtime.buffer import Buffer
+from kgen.runtime.compat import dispatch_modes
+from kgen.runtime.signature import signature
 
 
 class Rule(Derivative):
@@ -22,8 +28,23 @@ class Rule(Derivative):
         self.saved = [place for place, (name, value) in named if name in saves and isinstance(value, Buffer)]
         self.nondifferentiable = [place for place, name in enumerate(outputs) if name in call.nondifferentiable]
         self._absent = dict.fromkeys(call.returns)
+        self._replays = Replays() if call.replays_backward else None
 
     def gradients(self, saved: Sequence[Tensor], grads: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:
+        if is_dynamo_compiling() or self._replays is None or dispatch_modes() or recording.current.get() is not None:
+            return self._by_rule(saved, grads, needed)
+        values = (*saved, *grads)  # a hook may hand back a saved tensor in another layout
+        try:
+            key = signature(values), needed
+        except RuntimeError:  # a batched gradient
+            return self._by_rule(saved, grads, needed)
+        if replay := self._replays.get(key):
+            return replay(values)
+        if key in self._replays:
+            return self._by_rule(saved, grads, needed)
+        return self._replays.learn(key, values, partial(self._by_rule, saved, grads, needed))
+
+    def _by_rule(self, saved: Sequence[Tensor], grads: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:
         if not self._exists:
             return super().gradients(saved, grads, needed)
         names, slots = self._names, self._slots.copy()
@@ -39,4 +60,4 @@ class Rule(Derivative):
         for name in wanted:
             if name not in found:
                 raise NotImplementedError(f"{self.operator} has no gradient for {name}: detach it")
-        return [found[name] if is_needed else None for name, is_needed in zip(names, needed)]  # noqa: B905
+        return tuple([found[name] if is_needed else None for name, is_needed in zip(names, needed)])  # noqa: B905

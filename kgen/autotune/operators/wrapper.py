@@ -1,22 +1,19 @@
 """`@wrapper`: the public face of an operator, whose checks a warm call skips."""
 
-from collections.abc import Callable, Sequence
-from functools import wraps
-from operator import itemgetter
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from kgen.autotune.operators import recording
 from kgen.autotune.operators.graph import in_graph
+from kgen.autotune.operators.replay import Replays
 from kgen.autotune.operators.task import OperatorTask
-from kgen.runtime.cache import BoundedCache
 from kgen.runtime.compat import dispatch_modes
 from kgen.runtime.signature import NoSignature, signature
 
 F = TypeVar("F", bound=Callable[..., Any])
-Replay = Callable[[tuple[Any, ...]], Any]
 
 
 def wrapper(*, settings: Callable[[], Any] | None = None) -> Callable[[F], F]:
@@ -31,7 +28,7 @@ def wrapper(*, settings: Callable[[], Any] | None = None) -> Callable[[F], F]:
     """
 
     def decorate(function: F) -> F:
-        replays: BoundedCache[Replay | None] = BoundedCache()
+        replays = Replays()
 
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -51,14 +48,7 @@ def wrapper(*, settings: Callable[[], Any] | None = None) -> Callable[[F], F]:
                     return replay(values)
             if key is None or key in replays:
                 return function(*args, **kwargs)
-            token = recording.current.set(notes := list[recording.Noted]())
-            try:
-                result = function(*args, **kwargs)
-            finally:
-                recording.current.reset(token)
-            if len(notes) == 1 and notes[0].prepared.settled and (places := _places(values)) is not None:
-                replays.remember(key, _replay_of(notes[0], places, len(values), result))
-            return result
+            return replays.learn(key, values, partial(function, *args, **kwargs))
 
         graph_key = recording.key_for(function.__name__, call)
         vars(call)["_kgen_wrapper"] = True
@@ -81,39 +71,3 @@ def first_task(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Opera
     finally:
         recording.current.reset(token)
     raise ValueError(f"{function.__name__} calls no operator on these arguments")
-
-
-def _places(values: Sequence[Any]) -> dict[int, int] | None:
-    """Of the tensors, by their ids. None if one is passed twice, which hides where each use of it comes from."""
-    tensors = [(id(value), place) for place, value in enumerate(values) if isinstance(value, Tensor)]
-    return places if len(places := dict(tensors)) == len(tensors) else None
-
-
-def _replay_of(noted: recording.Noted, places: dict[int, int], count: int, result: Any) -> Replay | None:
-    """None if the body did something with tensors of its own, or had a tensor that the operator did not get."""
-    sources, constants, unused = list[int](), list[Any](), set(places)
-    for value in noted.args:
-        if isinstance(value, Tensor):
-            if id(value) not in places:
-                return None
-            sources.append(places[id(value)])
-            unused.discard(id(value))
-        else:
-            sources.append(count + len(constants))
-            constants.append(value)
-    if unused:
-        return None
-    fixed, run = tuple(constants), noted.prepared.call
-    gather = itemgetter(*sources) if len(sources) > 1 else lambda values: (values[sources[0]],)
-    if result is noted.result and sources == [*range(count + len(fixed))]:
-        return lambda values: run(values + fixed)
-    if result is noted.result:
-        return lambda values: run(gather(values + fixed))
-    if not isinstance(noted.result, tuple):
-        return None
-    outputs, is_tuple = [*map(id, noted.result)], type(result) is tuple and len(result) > 1
-    try:
-        pick = itemgetter(*[outputs.index(id(tensor)) for tensor in (result if is_tuple else [result])])
-    except ValueError:
-        return None
-    return lambda values: pick(run(gather(values + fixed)))
