@@ -9,7 +9,8 @@ from torch import Tensor
 from kgen.autotune.operators import recording
 from kgen.runtime.cache import BoundedCache
 
-Replay = Callable[[tuple[Any, ...]], Any]
+Replay = tuple[Callable[[tuple[Any, ...]], Any], tuple[Any, ...]]
+"""A function of a call's values followed by some constants, and those constants."""
 
 
 class Replays(BoundedCache[Replay | None]):
@@ -50,9 +51,9 @@ def _replay_of(noted: recording.Noted, places: dict[int, int], count: int, resul
     fixed, run = tuple(constants), noted.prepared.call
     gather = itemgetter(*sources) if len(sources) > 1 else lambda values: (values[sources[0]],)
     if result is noted.result and sources == [*range(count + len(fixed))]:
-        return lambda values: run(values + fixed)
+        return run, fixed
     if result is noted.result:
-        return lambda values: run(gather(values + fixed))
+        return lambda values: run(gather(values)), fixed
     # The result is picked from the operator's outputs, and None.
     has_several = type(noted.result) is tuple
     outputs = [*map(id, noted.result if has_several else [noted.result]), id(None)]
@@ -61,5 +62,5 @@ def _replay_of(noted: recording.Noted, places: dict[int, int], count: int, resul
         return None
     pick = itemgetter(*[outputs.index(id(value)) for value in wanted])
     if has_several:
-        return lambda values: pick((*run(gather(values + fixed)), None))
-    return lambda values: pick((run(gather(values + fixed)), None))
+        return lambda values: pick((*run(gather(values)), None)), fixed
+    return lambda values: pick((run(gather(values)), None)), fixed

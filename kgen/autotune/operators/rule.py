@@ -39,7 +39,8 @@ class Rule(Derivative):
         except RuntimeError:  # a batched gradient
             return self._by_rule(saved, grads, needed)
         if replay := self._replays.get(key):
-            return replay(values)
+            run, constants = replay
+            return run(values + constants)
         if key in self._replays:
             return self._by_rule(saved, grads, needed)
         return self._replays.learn(key, values, partial(self._by_rule, saved, grads, needed))

@@ -45,7 +45,8 @@ def wrapper(*, settings: Callable[[], Any] | None = None) -> Callable[[F], F]:
                 if kwargs or settings:
                     key = key, settings and settings(), *kwargs
                 if replay := replays.get(key):
-                    return replay(values)
+                    run, constants = replay
+                    return run(values + constants)
             if key is None or key in replays:
                 return function(*args, **kwargs)
             return replays.learn(key, values, partial(function, *args, **kwargs))
