@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kgen.autotune.operators.registry import explain as explain
+    from kgen.fusion.fused import fuse as fuse
     from kgen.integrations.switch import disable as disable
     from kgen.integrations.switch import enable as enable
     from kgen.integrations.switch import report as report
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from kgen.modes import configure as configure
     from kgen.ops.attention.op import attention as attention
     from kgen.ops.cross_entropy.op import cross_entropy as cross_entropy
+    from kgen.ops.layer_norm.op import layer_norm as layer_norm
     from kgen.ops.pair_attention.block import GateAttention as GateAttention
     from kgen.ops.pair_attention.block import gate_attention as gate_attention
     from kgen.ops.pair_attention.op import pair_attention as pair_attention
@@ -32,7 +34,9 @@ _MODULES = {
     "disable": "kgen.integrations.switch",
     "enable": "kgen.integrations.switch",
     "explain": "kgen.autotune.operators.registry",
+    "fuse": "kgen.fusion.fused",
     "gate_attention": "kgen.ops.pair_attention.block",
+    "layer_norm": "kgen.ops.layer_norm.op",
     "log_softmax": "kgen.ops.softmax.op",
     "logsumexp": "kgen.ops.softmax.op",
     "pair_attention": "kgen.ops.pair_attention.op",

@@ -99,7 +99,7 @@ def tune(
 
 def _tunable_misses(store: "Store", dtypes: Sequence[str]) -> list[tuple["Job", Miss]]:
     from kgen.autotune.operators.jobs import Job, StoredCall
-    from kgen.autotune.operators.registry import operators
+    from kgen.autotune.operators.registry import operator_of_record
 
     tunable = []
     filters = [Filter(dtype=dtype) for dtype in dtypes] or [Filter()]
@@ -107,9 +107,9 @@ def _tunable_misses(store: "Store", dtypes: Sequence[str]) -> list[tuple["Job", 
         try:
             if not miss.arguments:
                 raise ValueError("only its own program can call it; run that once with KGEN_MODE=tune")
-            if miss.operator not in operators():
+            if not (operator := operator_of_record(miss.operator)):
                 raise ValueError("name its module with --import")
-            (job := Job(operators()[miss.operator], StoredCall(miss.arguments, miss.summary))).task()
+            (job := Job(operator, StoredCall(miss.arguments, miss.summary))).task()
             tunable.append((job, miss))
         except Exception as error:
             click.echo(printable(f"Skipping {miss.operator} on {miss.summary}: {error}"), err=True)

@@ -48,6 +48,13 @@ def number(name: str, value: Any) -> float:
     return converted
 
 
+def sizes(name: str, value: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(index, [value] if hasattr(value, "__index__") else value))
+    except TypeError:
+        raise TypeError(f"{name} must be an integer or several, not {value!r}") from None
+
+
 def wrap_dims(dim: Any, ndim: int) -> tuple[int, ...]:
     dims = tuple([wrap_dim(one, ndim) for one in (dim if isinstance(dim, tuple | list) else [dim])])
     if not dims or len(set(dims)) < len(dims):

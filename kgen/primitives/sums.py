@@ -10,7 +10,7 @@ COUNT = tl.constexpr(1)
 
 @triton.jit
 def initial(ROWS: tl.constexpr, DTYPE: tl.constexpr):
-    return (full_per_row(0.0, ROWS, DTYPE),)
+    return (full_per_row(0, ROWS, DTYPE),)
 
 
 @triton.jit
@@ -20,4 +20,4 @@ def fold(stats, terms):
 
 @triton.jit
 def combine(parts, live):
-    return (sum_per_row(tl.where(live, parts[0], 0.0)),)
+    return (sum_per_row(tl.where(live, parts[0], 0)),)

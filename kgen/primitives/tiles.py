@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from kgen.primitives.rounding import INTERPRETING
+
 VECTOR = 8
 PEEL = tl.constexpr(16)
 
@@ -101,6 +103,8 @@ class Tile(NamedTuple):
     """False for columns past the row's end."""
     live: Any
     """The mask for loads and stores: `rows.live & in_row`."""
+    width: Any
+    """How many of its columns are in the row."""
 
 
 @triton.jit
@@ -177,7 +181,8 @@ def tile_of(rows, shape, index, TILE: tl.constexpr):
     """The `index`th tile along these rows."""
     columns = index * TILE + tl.arange(0, TILE)[None, :]
     position, in_row = unravel(columns, shape.reduced), columns < rows.tiled_length
-    return Tile(rows, position, in_row, rows.live & in_row)
+    width = tl.minimum(tl.maximum(rows.tiled_length - index * TILE, 0), TILE)
+    return Tile(rows, position, in_row, rows.live & in_row, width)
 
 
 @triton.jit
@@ -186,7 +191,7 @@ def ends_of(rows, shape):
     lanes = tl.arange(0, 2 * PEEL)[None, :] - PEEL
     columns = tl.where(lanes < 0, lanes, rows.tiled_length + lanes)
     in_row = (columns >= -rows.tiled_start) & (columns < untag(shape.n) - rows.tiled_start)
-    return Tile(rows, (columns,), in_row, rows.live & in_row)
+    return Tile(rows, (columns,), in_row, rows.live & in_row, untag(shape.n) - rows.tiled_length)
 
 
 @triton.jit
@@ -201,3 +206,26 @@ def pointers(operand, tile):
 def row_pointers(operand, rows):
     """For an operand with one value per row."""
     return operand.ptr + offset(rows.position, operand.row_strides)
+
+
+@triton.jit
+def column_pointers(operand, tile):
+    """For an operand that is the same in every row, such as a weight. They are [1, TILE]."""
+    return operand.ptr + offset(tile.position, operand.reduced_strides)
+
+
+@triton.jit
+def columns_of(tile):
+    """Each element's index in a row of one dimension."""
+    return (tile.position[0] + tile.rows.tiled_start).to(tl.int64)
+
+
+@triton.jit
+def gather(operand, rows, shape, index):
+    """One element of each row. On a GPU the assertion needs the kernel to be compiled with `debug`."""
+    is_valid = (index >= 0) & (index < untag(shape.n))
+    if INTERPRETING:
+        assert (is_valid | ~rows.live).handle.data.all(), "gather: an index is out of range"
+    else:
+        tl.device_assert(is_valid | ~rows.live, "gather: an index is out of range")
+    return tl.load(row_pointers(operand, rows) + index * untag(operand.reduced_strides[0]), rows.live & is_valid, 0)

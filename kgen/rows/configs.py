@@ -74,7 +74,7 @@ def one_tile(space: Space) -> list[Config]:
         warps = max(1, rows * space.n // (WARP * depth))
         if rows * space.n <= LARGEST_TILE and warps <= MOST_WARPS:
             configs.append(Config({"ROWS": rows, "TILE": space.n}, num_warps=warps))
-    return _distinct(configs)
+    return distinct(configs)
 
 
 def online(space: Space) -> list[Config]:
@@ -112,7 +112,7 @@ def split(space: Space) -> list[Config]:
         parts = min(programs * rows // space.rows, space.n // tile, 8192 // rows)
         if parts >= 2 and space.n * rows > 8192:
             configs.append(Config({"ROWS": rows, "TILE": tile, "PARTS": parts}, num_warps=warps))
-    return _distinct(configs)
+    return distinct(configs)
 
 
 def shared(space: Space) -> list[Config]:
@@ -149,5 +149,5 @@ def _slots_are_small(space: Space, parts: int) -> bool:
     return 8 * (parts // 2 + 1) < 0.01 * (space.n // 2) * space.dtype.itemsize
 
 
-def _distinct(configs: Iterable[Config]) -> list[Config]:
+def distinct(configs: Iterable[Config]) -> list[Config]:
     return list(dict.fromkeys(configs))

@@ -1,8 +1,8 @@
 """Small facts about torch and Triton that take their private names."""
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -121,3 +121,40 @@ def changed_descriptor(descriptor: Any, **fields: Any) -> Any:
     copied = object.__new__(type(descriptor))
     copied.__dict__ = descriptor.__dict__ | fields
     return copied
+
+
+def size_hint(number: Any) -> Any:
+    """What a number that a compiler keeps symbolic is in the call that it traces."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
+
+
+def autocast_widens(function: str, device: str) -> bool:
+    """Whether autocast runs this torch function in float32, if it is no matrix product."""
+    function = {"normalize": "norm", "softmin": "softmax", "square": "pow", "linalg_norm": "norm"}.get(
+        function, function
+    )
+    if function in ("addcmul", "addcdiv", "atan2"):  # autocast only makes their arguments alike
+        return False
+    overloads = getattr(torch.ops.aten, function).overloads() if hasattr(torch.ops.aten, function) else ()
+    names = [f"aten::{function}.{overload}".removesuffix(".default") for overload in overloads]
+    key = f"Autocast{device.upper()}"
+    return any(
+        torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+        for name in names
+    )
+
+
+def outside_of_modes() -> AbstractContextManager[Any]:
+    """Torch calls in the block are seen by no compiler, profiler or fake tensor mode."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+@contextmanager
+def without_function_mode(mode: Any) -> Iterator[None]:
+    """Leaves a TorchFunctionMode for the block, as torch does while the mode handles a call."""
+    with (
+        torch.overrides._pop_mode_temporarily()
+        if torch.overrides._get_current_function_mode() is mode
+        else nullcontext()
+    ):
+        yield

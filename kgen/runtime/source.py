@@ -6,9 +6,10 @@ Triton's own hash is missing in the interpreter, and changes when a kernel merel
 import ast
 import hashlib
 import inspect
+import linecache
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -101,3 +102,13 @@ def python_digest(function: Any) -> str:
         return digest([inspect.getsource(function)])
     except (OSError, TypeError):
         return digest([stable_name(function)])
+
+
+def executed(source: str, name: str, constants: Mapping[str, Any] = {}) -> ModuleType:
+    """A module made of this text. It needs no file: Triton and tracebacks find its lines in Python's line cache."""
+    module = ModuleType(f"{name}_{digest([source])}")
+    file = f"<{module.__name__}>"
+    linecache.cache[file] = len(source), None, source.splitlines(True), file
+    vars(module).update(constants)
+    exec(compile(source, file, "exec"), vars(module))
+    return module

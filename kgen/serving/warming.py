@@ -9,7 +9,7 @@ from pathlib import Path
 from kgen import modes
 from kgen.autotune.operators.jobs import Job, StoredCall
 from kgen.autotune.operators.operator import declared
-from kgen.autotune.operators.registry import operators
+from kgen.autotune.operators.registry import operator_of_record
 from kgen.autotune.tuner import database
 from kgen.autotune.tuner.contest import describe_error
 from kgen.autotune.tuner.siblings import load_for_siblings
@@ -35,20 +35,20 @@ def warmup(workload: str | os.PathLike[str] | None = None) -> int:
 
 def recorded_jobs(stored: Iterable[Record]) -> list[Job]:
     gpu = identify(default_device())
-    records = {
-        record.key[:4]: record
-        for record in stored
-        if record.arguments and same_generation(record.key.capability, gpu.capability)
-    }
-    known = {**declared, **operators()}
-    if unknown := sorted({name for name, *_ in records} - known.keys()):
-        message = f"kgen does not warm up {', '.join(unknown)}: import the module first, or name it with --import"
+    jobs, unknown = {}, set()
+    for record in stored:
+        if record.arguments and same_generation(record.key.capability, gpu.capability):
+            if operator := operator_of_record(name := record.key.operator) or declared.get(name):
+                bucket = record.key[:4], operator.takes_code and record.key.source
+                jobs[bucket] = Job(operator, StoredCall(record.arguments, record.tuned_on))
+            else:
+                unknown.add(name)
+    if unknown:
+        message = (
+            f"kgen does not warm up {', '.join(sorted(unknown))}: import the module first, or name it with --import"
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return [
-        Job(known[record.key.operator], StoredCall(record.arguments, record.tuned_on))
-        for record in records.values()
-        if record.key.operator in known
-    ]
+    return [*jobs.values()]
 
 
 def warm(jobs: Sequence[Job]) -> int:

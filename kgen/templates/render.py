@@ -33,15 +33,19 @@ def _public(name: str) -> str | None:
     return (TEMPLATES / PUBLIC[name]).read_text("utf-8") if name in PUBLIC else None
 
 
-def render_one(path: Path) -> dict[str, str]:
-    """The template's text for each of its dtypes."""
-    environment = Environment(
-        loader=ChoiceLoader([FileSystemLoader(path.parent, encoding="utf-8-sig"), FunctionLoader(_public)]),
+def environment_for(folder: Path) -> Environment:
+    return Environment(
+        loader=ChoiceLoader([FileSystemLoader(folder, encoding="utf-8-sig"), FunctionLoader(_public)]),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+
+
+def render_one(path: Path) -> dict[str, str]:
+    """The template's text for each of its dtypes."""
+    environment = environment_for(path.parent)
     texts = {}
     try:
         template = environment.get_template(path.name)

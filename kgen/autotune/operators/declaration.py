@@ -1,7 +1,7 @@
 """The parts that an operator is declared with."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -95,6 +95,12 @@ class Declaration:
     bucket_names_strides = False
     takes_traced_sizes = False
     """Whether new shapes may be planned by formulas: see formulas.py."""
+    takes_code = False
+    """Its first argument says what it computes, so one bucket may have records of several kernels."""
+
+    def code_of(self, problem: Any) -> Hashable:
+        """See `Task.code`."""
+        return None
 
     def is_empty(self, args: Sequence[Any], problem: Problem) -> bool:
         return not any(map(Buffer.numel, problem.outputs))

@@ -1,6 +1,6 @@
 """Finds operators: those of each `op` module under kgen.ops, and of each module that users name or register.
 
-A module's operators are those that its Definitions make, and any that it lists in `OPERATORS`.
+A module's operators are those that its Definitions and fused functions make, and any that it lists in `OPERATORS`.
 """
 
 import importlib
@@ -11,6 +11,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,9 +19,10 @@ from typing import Any
 from kgen.autotune.operators.defined import DefinedOperator
 from kgen.autotune.operators.explanation import Explanation, explain_task
 from kgen.autotune.operators.operator import Operator
-from kgen.autotune.operators.wrapper import first_task, is_wrapper
+from kgen.autotune.operators.wrapper import first_task, fused_behind, is_wrapper
 
 ENTRY_POINTS = "kgen.operators"
+FUSED = "fuse."
 
 # By the folder that a module is imported from, and its name.
 _included: dict[tuple[str, str], ModuleType] = {}
@@ -67,14 +69,19 @@ def _imported(name: str) -> ModuleType:
     is_list = isinstance(listed, list | tuple) and all(isinstance(operator, Operator) for operator in listed)
     if not is_list or not (hasattr(module, "OPERATORS") or _operators_in(module)):
         raise ValueError(
-            f"{module.__file__} must have a Definition, or a list of kgen.autotune.Operator named OPERATORS"
+            f"{module.__file__} must have a Definition, a fused function, or a list of kgen.autotune.Operator named OPERATORS"
         )
     return module
 
 
 def _operators_in(module: ModuleType) -> list[Operator]:
     defined = (vars(value).get("operator") for value in vars(module).values() if isinstance(value, type))
-    return [*(one for one in defined if isinstance(one, DefinedOperator)), *getattr(module, "OPERATORS", ())]
+    fused = (one.operators for value in vars(module).values() if (one := fused_behind(value)))
+    return [
+        *(one for one in defined if isinstance(one, DefinedOperator)),
+        *chain(*fused),
+        *getattr(module, "OPERATORS", ()),
+    ]
 
 
 def _built_in() -> list[ModuleType]:
@@ -94,14 +101,23 @@ def operators() -> dict[str, Operator]:
     return found
 
 
+def operator_of_record(name: str) -> Operator | None:
+    """A fused function's stored call holds its graph, so its module need not be imported."""
+    if name.startswith(FUSED) and name not in operators():
+        return importlib.import_module("kgen.fusion.operator").operator_for(name)
+    return operators().get(name)
+
+
 def operator_named(name: str) -> Operator:
-    if name not in operators():
+    if not (found := operator_of_record(name) or operators().get(FUSED + name)):
         raise ValueError(f"there is no operator {name!r}; choose from {', '.join(operators())}")
-    return operators()[name]
+    return found
 
 
 def operators_named(names: Sequence[str]) -> list[Operator]:
     """`softmax` brings `softmax.backward` with it, and no names bring all."""
+    if unknown := [name for name in names if operator_named(name).name not in operators()]:
+        raise ValueError(f"there is no fused function for {unknown[0]}: name its module with --import")
     prefixes = tuple(f"{operator_named(name).name}." for name in names) or ("",)
     return [operator for name, operator in operators().items() if f"{name}.".startswith(prefixes)]
 
@@ -118,7 +134,10 @@ def explain(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) ->
         if isinstance(operator, DefinedOperator):
             public = getattr(sys.modules.get(operator.definition.__module__), name, None)
             operator = public if public is not None and is_wrapper(public) else operator
-    if is_wrapper(operator) or isinstance(operator, DefinedOperator):
+        elif fused := getattr(operator, "fused", None):
+            public = getattr(sys.modules.get(fused.function.__module__), name, None)
+            operator = public if public is not None and is_wrapper(public) else fused.call
+    if is_wrapper(operator) or fused_behind(operator) or isinstance(operator, DefinedOperator):
         return explain_task(first_task(operator, *args, **kwargs))
     if not isinstance(operator, Operator):
         raise TypeError(f"explain takes one of kgen's functions, its name or an Operator, not {operator!r}")

@@ -43,6 +43,7 @@ class OperatorTask(Task):
         sizes = " ".join([f"{name}={problem.bucket(name)}" for name in problem.sizes])
         layout = " ".join([problem.layout, *words]).strip() if (words := function_words(args)) else problem.layout
         self.bucket = Bucket(operator.name, short_name(problem.dtype), layout, sizes)
+        self.code = operator.code_of(problem)
         self.variant_names = [variant.name for variant in operator.variants]
 
     def walk(self, variant: str) -> Walk | None:
@@ -54,7 +55,8 @@ class OperatorTask(Task):
         return self.operator.is_empty(self.args, self.problem)
 
     def summary(self) -> str:
-        return ", ".join(getattr(value, "__name__", None) or str(value) for value in self.args if value is not None)
+        shown = self.args[self.operator.takes_code :]
+        return ", ".join(getattr(value, "__name__", None) or str(value) for value in shown if value is not None)
 
     def as_json(self) -> str:
         return to_json(self.args)

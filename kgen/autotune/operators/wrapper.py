@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
+from types import FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
@@ -60,6 +61,13 @@ def wrapper(*, settings: Callable[[], Any] | None = None) -> Callable[[F], F]:
 
 def is_wrapper(function: Any) -> bool:
     return hasattr(function, "_kgen_wrapper")
+
+
+def fused_behind(value: Any) -> Any:
+    """The `Fused`, if `kgen.fuse` gave this function or method. A decorator may have copied the attribute to its own."""
+    function = value.__func__ if type(value) is MethodType else value
+    fused = vars(function).get("_kgen_fused") if type(function) is FunctionType else None
+    return fused if fused and fused.call is function else None
 
 
 def first_task(function: Callable[..., Any], *args: Any, **kwargs: Any) -> OperatorTask:

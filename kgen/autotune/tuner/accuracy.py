@@ -20,7 +20,7 @@ class Expectation:
             for native, exact in zip(natives, as_tuple(reference(*map(_widened, args))), strict=True)
         ]
         self._dtypes = [native.dtype for native in natives]
-        self._torch_errors = [_errors(native, exact) for native, exact in zip(natives, self._exact, strict=True)]
+        self._torch_errors = [errors_of(native, exact) for native, exact in zip(natives, self._exact, strict=True)]
 
     def fault(self, outputs: Sequence[torch.Tensor], slack: float = 1) -> str | None:
         for output, exact, torch_errors, dtype in zip(
@@ -38,7 +38,7 @@ class Expectation:
             limits = torch.finfo(dtype)
             step = exact.masked_fill(special, 0).abs().clamp(min=limits.tiny) * limits.eps
             allowed = slack * (2 * torch_errors + ROUNDING_STEPS.get(dtype, 1) * _norms(step))
-            errors = _errors(output, exact)
+            errors = errors_of(output, exact)
             if not (errors <= allowed).all():
                 return f"its error is {(errors / allowed).max():.3g} times what is allowed"
         return None
@@ -54,7 +54,7 @@ def _widened(value: Any) -> Any:
     return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
 
 
-def _errors(output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+def errors_of(output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     return _norms((output.double() - exact).masked_fill(~exact.isfinite(), 0))
 
 

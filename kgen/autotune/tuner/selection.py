@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -85,7 +85,7 @@ class Selector:
 
     def recall(self, task: Task) -> Choice | None:
         """The bucket's winner from memory, if this call is offered it."""
-        return _recalled(task, self._winners.get((task.bucket, identify(task.device))))
+        return _recalled(task, self._winners.get((task.bucket, task.code, identify(task.device))))
 
     def tune(self, task: Task, *, overwrite: bool, in_a_hurry: bool = False) -> Choice:
         with _contest_lock:
@@ -124,12 +124,12 @@ class Selector:
 
     def _keep(self, task: Task, choice: Choice) -> Choice:
         winner = Winner(choice.candidate.variant, choice.candidate.configs, choice.record)
-        self._winners.remember((task.bucket, identify(task.device)), winner)
+        self._winners.remember((task.bucket, task.code, identify(task.device)), winner)
         return choice
 
 
-def _moment(task: Task) -> tuple[Bucket, Gpu, int]:
-    return task.bucket, identify(task.device), modes.epoch
+def _moment(task: Task) -> tuple[Bucket, Hashable, Gpu, int]:
+    return task.bucket, task.code, identify(task.device), modes.epoch
 
 
 def _recalled(task: Task, winner: Winner | None) -> Choice | None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -33,6 +33,8 @@ class Testbed(Protocol):
 class Task(ABC):
     device: torch.device
     bucket: Bucket
+    code: Hashable = None
+    """Tells apart the calls of one bucket whose kernels differ, as those of an edited function do."""
     variant_names: Sequence[str]
     has_reference: bool
     max_trials: int | None = None

@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from operator import index
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from kgen.autotune import Buffer, Definition, Problem, Workload, wrapper
-from kgen.ops.arguments import FLOATS, check_float, choice, dense, flag, number, with_dense_rows
+from kgen.ops.arguments import FLOATS, check_float, choice, dense, flag, number, sizes, with_dense_rows
 from kgen.ops.built_in import BuiltIn, Named
 from kgen.ops.rms_norm.variants import BACKWARD
 from kgen.rows import describe_rows, row_variants, sample_rows
@@ -46,11 +45,7 @@ def rms_norm(
         residual: Normalise `input + residual`, and return the result and that sum.
         round_before_weight: Round to the input's dtype before multiplying by the weight, as Llama does.
     """
-    try:
-        sizes: Any = [normalized_shape] if hasattr(normalized_shape, "__index__") else normalized_shape
-        shape = tuple(map(index, sizes))
-    except TypeError:
-        raise TypeError(f"normalized_shape must be an integer or several, not {normalized_shape!r}") from None
+    shape = sizes("normalized_shape", normalized_shape)
     if (eps := DEFAULT_EPS if eps is None else number("eps", eps)) < 0:
         raise ValueError(f"eps must be 0 or more, not {eps}")
     dense("input", input)

@@ -1,0 +1,1 @@
+"""`kgen.fuse`: traces a torch function, derives its gradient, prints both as Triton, and tunes them."""

@@ -1,0 +1,1 @@
+"""The traced maths as a graph: its operations, its rewriting and its gradient."""

@@ -1,0 +1,1 @@
+"""LayerNorm and its backward pass."""
