@@ -17,6 +17,7 @@ LAYERS = [
     "autotune.operators",
     "autotune",
     "rows",
+    "fusion",
     "ops",
     "integrations bench serving",
     "cli",

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kgen.autotune import Operator, Workload
+from kgen.autotune.operators.jobs import Job
 from kgen.autotune.tuner.accuracy import as_tuple
 
 Run = Callable[[], Any]
@@ -54,6 +55,12 @@ class Benchmark:
     """Which of the operator's workloads to measure unless told."""
     host_workload: Workload | None
     """So small that the GPU keeps up with the host."""
+    group: str | None = None
+    """Operators of one group share a table and its means, under this name."""
+    is_timed: bool = True
+    """False for an operator that is only tuned, since another's cases include it."""
+    arguments: Callable[[Job], Sequence[Any]] = field(default=lambda job: job.task().random_arguments())
+    """What the functions take, if not the operator's own arguments."""
     topic: Callable[[Workload], str] = field(default=lambda workload: "")
     """Cases of one topic share a table and its means."""
     condition: Callable[..., object] = field(default=lambda *args: None)

@@ -26,7 +26,7 @@ HOST_CALLS, HOST_SECONDS, HOST_REPEATS = 300, 0.01, 31
 def measure(job: Job, benchmark: Benchmark) -> Case:
     variant = job.tune().candidate.variant
     task = job.task()
-    args, stopwatch = task.random_arguments(), Stopwatch(task.device)
+    args, stopwatch = benchmark.arguments(job), Stopwatch(task.device)
     if isinstance(job.workload, Workload):
         benchmark.condition(job.workload, *args)
     kgen, judge = benchmark.ours(*args), benchmark.judge(*args)
@@ -44,9 +44,9 @@ def measure(job: Job, benchmark: Benchmark) -> Case:
         timings |= stopwatch.sample(close, max(FIRST_HEAT, min(REPEATS, that_fit)))
     medians = {name: median(samples) for name, samples in timings.items()}
     return Case(
-        operator=job.operator.name,
+        operator=benchmark.group or job.operator.name,
         topic=benchmark.topic(job.workload) if isinstance(job.workload, Workload) else "",
-        workload=str(job.workload),
+        workload=f"{_function_of(job)} {job.workload}" if benchmark.group else str(job.workload),
         input_bytes=next(arg.nbytes for arg in args if torch.is_tensor(arg)),
         variant=variant,
         kgen=medians.pop("kgen"),
@@ -62,9 +62,13 @@ def measure(job: Job, benchmark: Benchmark) -> Case:
     )
 
 
+def _function_of(job: Job) -> str:
+    return job.operator.name.removesuffix(".backward").rpartition(".")[2]
+
+
 def host_times(job: Job, benchmark: Benchmark) -> dict[str, float]:
     """Microseconds that the host spends on a call, on an input so small that the GPU keeps up."""
-    args = job.task().random_arguments()
+    args = benchmark.arguments(job)
     runs: Mapping[str, Run] = {
         "kgen": benchmark.ours(*args),
         **_working_peers(benchmark, benchmark.judge(*args), args)[0],
@@ -87,7 +91,7 @@ def time_on_host(runs: Mapping[str, Run]) -> dict[str, float]:
 
 
 def _working_peers(
-    benchmark: Benchmark, judge: Judge, args: list[Any]
+    benchmark: Benchmark, judge: Judge, args: Sequence[Any]
 ) -> tuple[dict[str, Run], dict[str, str], dict[str, dict[str, float]]]:
     runs, notes, errors = {}, {}, {}
     for name, peer in benchmark.peers.items():

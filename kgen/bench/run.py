@@ -12,10 +12,11 @@ import torch
 from kgen.autotune import Operator, Workload
 from kgen.autotune.operators.jobs import Job, in_processes, precompile, worth_processes
 from kgen.autotune.operators.registry import portable_finder
-from kgen.bench import attention, cross_entropy, pair_attention, quantize_float8, rms_norm, sample, softmax
+from kgen.bench import attention, cross_entropy, fused, pair_attention, quantize_float8, rms_norm, sample, softmax
 from kgen.bench.benchmark import Benchmark, default_benchmark
 from kgen.bench.measure import host_times, measure
 from kgen.bench.results import Results, summarise
+from kgen.fusion.operator import FusedOperator
 from kgen.runtime.compat import INTERPRETING
 from kgen.runtime.device import default_device, identify
 
@@ -29,6 +30,8 @@ Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
 
 
 def benchmark_of(operator: Operator) -> Benchmark:
+    if isinstance(operator, FusedOperator):
+        return fused.benchmark_of(operator)
     return BENCHMARKS.get(operator.name) or default_benchmark(operator)
 
 
@@ -37,6 +40,7 @@ def run_benchmark(jobs: Sequence[Job], track: Track, *, with_models: bool = Fals
     host_jobs = [Job(one, work) for one in operators if not INTERPRETING and (work := benchmark_of(one).host_workload)]
     untuned = [job for job in (*jobs, *host_jobs) if not job.is_tuned()]
     list(track(precompile(untuned, portable_finder()), len(untuned), "Compiling kgen"))
+    jobs, host_jobs = ([job for job in own if benchmark_of(job.operator).is_timed] for own in (jobs, host_jobs))
     cold = [
         job
         for job in (*jobs, *host_jobs)
@@ -88,7 +92,7 @@ def _warm(find_operator: Callable[[str], Operator], name: str, workload: Workloa
 
     config.compile_threads = 1  # this process is already one of many
     job = Job(find_operator(name), workload)
-    args = job.task().random_arguments()
+    args = benchmark_of(job.operator).arguments(job)
     for peer in benchmark_of(job.operator).peers.values():
         with suppress(Exception):
             if peer.compiles_ahead and peer.is_installed and (run := peer.prepare(*args)):

@@ -21,7 +21,8 @@ from kgen.cli.output import print_json, print_table, track, warn
 if TYPE_CHECKING:
     from kgen.autotune import Operator, Workload
 
-MODELS = "models"
+MODELS, FUSE = "models", "fuse"
+FUSED_FUNCTIONS = "kgen.bench.functions"
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -45,7 +46,7 @@ def bench(
     """Time kgen, each installed peer and the hardware's limit.
 
     Every result is checked first. What is not tuned yet is tuned. The OP `models` times whole models with and
-    without kgen.enable(). With no OP, all are measured.
+    without kgen.enable(), and `fuse` a sample of fused functions. With no OP, all are measured.
 
     \b
       kgen bench softmax --plot softmax.png
@@ -54,8 +55,9 @@ def bench(
     """
     if plot:
         _check_plot(plot)
-    interpreting = prepare(imports)
-    names = [name for name in operators if name != MODELS]
+    with_fused = FUSE in operators or not (operators or imports)
+    interpreting = prepare([*imports, *[FUSED_FUNCTIONS] * with_fused])
+    names = [name for name in operators if name not in (MODELS, FUSE)] + (_fused_names() if FUSE in operators else [])
     with_models = _wants_models(operators, bool(shapes or dtypes or options or dim is not None), interpreting)
     jobs = make_jobs(names, shapes, dim, dtypes, options, interpreting, _cases) if names or not operators else []
     if plot and not jobs:
@@ -74,6 +76,13 @@ def bench(
         from kgen.bench.plot import draw
 
         draw(report, plot)
+
+
+def _fused_names() -> list[str]:
+    from kgen.autotune.operators.registry import operators
+    from kgen.fusion.operator import FusedOperator
+
+    return [name for name, operator in operators().items() if isinstance(operator, FusedOperator)]
 
 
 def _wants_models(operators: Sequence[str], is_narrowed: bool, interpreting: bool) -> bool:

@@ -80,8 +80,8 @@ def _arguments(problem: FusedProblem) -> Arguments:
 @lru_cache(1024)
 def _options(kernels: Kernels) -> Arguments:
     nodes = kernels.graph.nodes
-    # A backward pass finds a maximum's place by computing its row again, so both must round alike.
-    computed = [arg for node in nodes if node.op in ("max", "first_max", "eq") for arg in node.args if arg.args]
+    # A maximum's place is found by computing its row again in a later pass, which must round as the first did.
+    computed = [arg for node in nodes if node.op == "eq" for arg in node.args if arg.args]
     options = {"enable_fp_fusion": not any(node.kind == "float" for node in computed)}
     return options | ({"debug": True, "sanitize_overflow": False} if any(one.op == "gather" for one in nodes) else {})
 

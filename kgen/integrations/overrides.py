@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kgen.autotune.operators.defined import DefinedOperator
+from kgen.autotune import Operator
+from kgen.fusion.operator import operator_for
 from kgen.integrations import memory_order
 from kgen.ops.arguments import autocast_dtype
 from kgen.ops.attention.op import Attention, attention
 from kgen.ops.cross_entropy.op import CrossEntropy, cross_entropy
+from kgen.ops.layer_norm.op import layer_norm
 from kgen.ops.rms_norm.op import RmsNorm, rms_norm
 from kgen.ops.softmax.op import LogSoftmax, LogSoftmaxBackward, LogSumExp, Softmax, SoftmaxBackward
 
@@ -22,7 +24,7 @@ class Override(NamedTuple):
     function: str
     """As `enable(only=...)` has it."""
     aten_op: Any
-    operator: DefinedOperator
+    operator: Operator
     convert: Callable[..., tuple[Any, ...]]
     """From torch's arguments to kgen's. It raises TypeError or ValueError for a call that must stay with torch."""
     composite: Callable[..., Tensor] | None = None
@@ -76,6 +78,19 @@ def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: fl
     return x, tuple(shape), weight, eps
 
 
+def _layer_norm(
+    x: Tensor,
+    shape: list[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> tuple[Any, ...]:
+    if any(tensor is not None and tensor.dtype != x.dtype for tensor in (weight, bias)):
+        raise TypeError("the weight's or the bias's dtype is not the input's, which torch may refuse")
+    return x, tuple(shape), weight, bias, eps
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -127,6 +142,7 @@ OVERRIDES = [
         rms_norm,
         order=memory_order.of_rms_norm,
     ),
+    Override("layer_norm", aten.layer_norm.default, operator_for("layer_norm"), _layer_norm, layer_norm, trained=4),
     Override(
         "attention",
         aten.scaled_dot_product_attention.default,

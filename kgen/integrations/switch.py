@@ -150,10 +150,10 @@ class Enabled(AbstractContextManager[None]):
 
 
 def enable(only: Iterable[str] | None = None, *, force: bool = False) -> Enabled:
-    """Sends torch's softmax, log_softmax, logsumexp, cross_entropy, rms_norm and attention to kgen, on every thread.
+    """Sends torch's softmax, log_softmax, logsumexp, cross_entropy, rms_norm, layer_norm and attention to kgen.
 
-    It takes effect at once. As a context manager it ends with the block, and as a decorator it holds during each call.
-    It also lets Hugging Face models take `attn_implementation="kgen"`.
+    It takes effect at once, on every thread. As a context manager it ends with the block, and as a decorator it holds
+    during each call. It also lets Hugging Face models take `attn_implementation="kgen"`.
 
     Args:
         only: Some of those names.

@@ -72,7 +72,16 @@ def by_hand(x, y):
 
 
 FORMS = {
-    "operators": lambda x, y: (1 - x / 3, 2 / y, -x * y + 1, x % 0.7, x.detach() // 0.7, 2**x, abs(x) ** 1.5, x.abs() ** y),
+    "operators": lambda x, y: (
+        1 - x / 3,
+        2 / y,
+        -x * y + 1,
+        x % 0.7,
+        x.detach() // 0.7,
+        2**x,
+        abs(x) ** 1.5,
+        x.abs() ** y,
+    ),
     "powers": lambda x, y: (x**2, x**3, x**-2, x**0, x**1, x.abs() ** 0.5, x.abs() ** -0.5),
     "options": lambda x, y: (x.add(y, alpha=2), x.div(y, rounding_mode="trunc"), x.lerp(y, 0.3), x.addcmul(y, y)),
     "choices": lambda x, y: (x.where(y > 0, y), torch.where(~(x > y) | (x > 1), 1.0, x), x.clamp(y, y + 1)),

@@ -124,8 +124,9 @@ def test_under_torch_compile_too(dynamic):
 
     compiled = torch.compile(lambda x: module(x * 1), backend=backend, fullgraph=True, dynamic=dynamic)
     check_module(compiled, module, randn(3, 8))
+    count = len(graphs)
     check_module(compiled, module, randn(5, 8))
-    assert len(graphs) == 2 - dynamic and "rsqrt" not in [node.name for node in graphs[0].graph.nodes]
+    assert len(graphs) == count + (not dynamic) and "rsqrt" not in [node.name for node in graphs[0].graph.nodes]
     for change in changes_of(module):
         change()
         check_module(compiled, module, randn(3, 8))

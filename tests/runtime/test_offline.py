@@ -18,6 +18,7 @@ needs_no_driver = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), rea
         "test_serving.py",
         "test_llm_step_compiles.py",
         "test_pair_attention_compiles.py",
+        "test_fusion_compiles.py",
         *(f"test_softmax_compiles.py -k {dtype}" for dtype in ("fp16", "bf16", "fp32", "fp64")),
         *(f"test_attention_compiles.py -k {words}" for words in ("every_kernel", "not every_kernel")),
     ],

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -49,7 +49,7 @@ class Kernels:
         self.reads = max(self.reducing_passes, self.writing_pass)
 
         self.padding: dict[Node, float] = {}
-        """What an input is loaded as past its row's end."""
+        """What these nodes are past a row's end. A softmax that pads its scores so can use their exps again."""
         self.operands = {one: [self._padded(one, place) for place in range(len(one.operands))] for one in statistics}
         self.roots = [node for nodes in self.operands.values() for node in nodes if node]
         self.roots += [one.node for one in graph.outputs]
@@ -73,9 +73,14 @@ class Kernels:
         padding = _PADDING.get(statistic.module, [0])[place]
         if operand.kind != "float":
             padding = max(padding, -(2**63))
-        elif operand.op == "input" and self.load_of(operand) == "tile":
-            if self.padding.setdefault(operand, padding) == padding:
-                return operand
+        is_loaded = operand.op == "input" and self.load_of(operand) == "tile"
+        is_scores = padding == -torch.inf and operand.args and self.varies(operand)
+        if (
+            operand.kind == "float"
+            and (is_loaded or is_scores)
+            and self.padding.setdefault(operand, padding) == padding
+        ):
+            return operand
         return where(LIVE, operand, constant(padding, operand.kind))
 
     def _printed_nodes(self) -> list[Node]:
@@ -89,7 +94,7 @@ class Kernels:
 
     def _variable_names(self, taken: list[str]) -> dict[Node, str]:
         graph = self.graph
-        must = {node for node in self.nodes if node.op in ("input", "gather", "length", *REDUCTIONS)}
+        must = {node for node in self.nodes if node.op in ("input", "gather", "length", *REDUCTIONS)} | {*self.padding}
         must |= {
             arg for node in self.nodes if self.varies(node) for arg in node.args if arg.args and not self.varies(arg)
         }
@@ -156,7 +161,7 @@ class Body:
 
     def columns(self) -> str:
         """Loads weights ahead of a loop over rows."""
-        ahead = self._rows.nested(leaf=lambda node, printer: self._leaf(node, printer, "columns"))
+        ahead = self._rows.nested(leaf=partial(self._leaf, tile="columns"))
         text = self._define(ahead, [node for node in self._kernels.nodes if self._load_of(node) == "column"])
         self._rows.defined |= ahead.defined
         return text
@@ -170,13 +175,15 @@ class Body:
     def enter(self, tile: str, eviction: str = "") -> str:
         """From here on the variable `tile` is a new one, of which nothing is loaded."""
         suffix, self._eviction = "_ends" * (tile == "ends"), eviction
-        self._tiles[tile] = Printer(self._kernels.names, lambda node, printer: self._leaf(node, printer, tile), suffix)
+        padded = f'tl.where({tile}.live, {{}}, -float("inf"))'
+        wrappers = {node: padded for node in self._kernels.padding if node.args}
+        self._tiles[tile] = Printer(self._kernels.names, partial(self._leaf, tile=tile), suffix, wrappers)
         return ""
 
     def load(self, tile: str, eviction: str = "") -> str:
-        """Enters it, and starts every load at once."""
+        """Enters it, and starts its loads at once. Weights come from cache, and until needed would only hold registers."""
         self.enter(tile, eviction)
-        inputs = [node for node in self._kernels.nodes if self._load_of(node) in ("tile", "column")]
+        inputs = [node for node in self._kernels.nodes if self._load_of(node) == "tile"]
         return self._define(self._on(tile), inputs)
 
     def initial(self, number: int) -> str:

@@ -54,6 +54,8 @@ class Printer:
     leaf: Callable[[Node, "Printer"], str]
     """Spells a node that is no elementwise operation and no constant, such as an input."""
     suffix: str = ""
+    wrappers: Mapping[Node, str] = field(default_factory=dict)
+    """Formats that go around some nodes' expressions."""
     defined: dict[Node, str] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
 
@@ -66,13 +68,14 @@ class Printer:
         if node in self.defined:
             return self.defined[node]
         if node.op == "constant":
-            return f"tl.full([], {_literal(node)}, {TYPES[node.kind]})"
+            return f"tl.full([], {literal(node)}, {TYPES[node.kind]})"
         if node.op in OPERATIONS:
             args = [f"({self._argument(node, arg)})" for arg in node.args]
             dtype = str(node.value).removeprefix("torch.")
             text = ast.unparse(ast.parse(OPERATIONS[node.op].triton.format(*args, dtype=dtype))).replace("'", '"')
         else:
             text = self.leaf(node, self)
+        text = self.wrappers.get(node, "{}").format(text)
         if node not in self.names:
             return text
         self.defined[node] = name = self.names[node] + self.suffix
@@ -88,11 +91,11 @@ class Printer:
         if arg.op == "constant" and user.op in _TAKE_LITERALS and arg.kind != "bool":
             has_neighbour = arg.kind == "float" or any(one.kind == "int" and one.op != "constant" for one in user.args)
             if has_neighbour and not 0 < abs(arg.value) < _FLOAT32.tiny:
-                return _literal(arg)
+                return literal(arg)
         return self.expression(arg)
 
 
-def _literal(node: Node) -> str:
+def literal(node: Node) -> str:
     if node.kind != "float" or abs(node.value) <= _FLOAT32.max:
         return repr(node.value)
     return 'float("nan")' if math.isnan(node.value) else f'{"-" * (node.value < 0)}float("inf")'

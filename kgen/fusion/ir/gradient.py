@@ -72,7 +72,9 @@ def _through(node: Node, gradient: Node) -> Iterable[Any]:
 
 def statistics_for(graph: Graph, backward: Graph) -> list[Output]:
     """The reductions of the forward pass that the backward one should load, and not find again."""
-    own, needed, pending = {*graph.nodes}, set[Node](), [output.node for output in backward.outputs]
+    # A maximum whose place is wanted is found again: the tuner could not make up one that an element equals.
+    sought = {arg for node in backward.nodes for arg in node.args if node.op == "eq"}
+    own, needed, pending = {*graph.nodes} - sought, set[Node](), [output.node for output in backward.outputs]
     while pending:
         if (node := pending.pop()) not in needed:
             needed.add(node)
@@ -80,7 +82,7 @@ def statistics_for(graph: Graph, backward: Graph) -> list[Output]:
     axes = tuple(axis for axis in range(graph.rank) if axis not in graph.reduced)
     taken, saved = [one.name for one in (*backward.inputs, *graph.outputs)], []
     for node in graph.nodes:
-        if node in needed and node.op in REDUCTIONS:
+        if node in needed and node in own and node.op in REDUCTIONS:
             taken.append(name := fresh_name(graph.names.get(node, "row_sum" if node.op == "sum" else "row_max"), taken))
             saved.append(Output(name, torch.float32 if node.kind == "float" else torch.int64, axes, node))
     return saved

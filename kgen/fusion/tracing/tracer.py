@@ -16,7 +16,17 @@ from kgen.fusion.ir.graph import DTYPES, Graph, Input, Output, fresh_name, is_na
 from kgen.fusion.ir.nodes import Kind, Node, apply, in_order
 from kgen.fusion.ir.rewriting import optimised
 from kgen.fusion.tracing import pointwise, reductions, views  # noqa: F401 (they fill the table)
-from kgen.fusion.tracing.axes import Axis, Dims, FoundUnits, Member, Noted, join_if_apart, must_be_units, one_space, roots
+from kgen.fusion.tracing.axes import (
+    Axis,
+    Dims,
+    FoundUnits,
+    Member,
+    Noted,
+    join_if_apart,
+    must_be_units,
+    one_space,
+    roots,
+)
 from kgen.fusion.tracing.errors import Line, Refusal, unsupported, users_frame, users_line
 from kgen.fusion.tracing.functions import FUNCTIONS
 from kgen.fusion.tracing.outside import Outside, Reader

@@ -14,7 +14,6 @@ WORKLOADS = [
     Workload((6, 40), torch.bfloat16),  # small enough for the interpreter
     *(Workload((16384, 4096), dtype) for dtype in FLOATS),
     Workload((589824, 128), torch.bfloat16),  # AlphaFold's pair representation
-    Workload((16384, 768), torch.bfloat16),
 ]
 
 
