@@ -68,7 +68,7 @@ class Training:
 
 def _as_own_case(graph: Graph) -> Graph:
     """Which gradients are wanted and given is part of the bucket."""
-    names = [one.name for one in (*graph.inputs, *graph.outputs)]
+    names = [one.name for one in graph.ports]
     return replace(graph, case=f"case_{digest([graph.case, *names])[:6]}")
 
 

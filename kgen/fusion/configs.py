@@ -28,9 +28,9 @@ class Space(NamedTuple):
         kernels, layout = problem.kernels, problem.rows
         loads = [kernels.load_of(node) for node in kernels.nodes if node.op == "input" and node.kind != "bool"]
         dtype = torch.bfloat16 if problem.dtype.itemsize < 4 else torch.float32
-        sizes = [problem.bucket(name) for name in ("n", "rows", "run")]
+        n, count, run = map(problem.bucket, ("n", "rows", "run"))
         traits = loads.count("tile") > 1, kernels.reads < 2, True
-        space = rows.Space("", dtype, layout.inner, layout.crosswise, layout.vectorised, *sizes, *traits)  # type: ignore[arg-type]
+        space = rows.Space("", dtype, layout.inner, layout.crosswise, layout.vectorised, n, count, run, *traits)
         return cls(space, kernels, loads.count("tile") + loads.count("column") + len(kernels.accumulated))
 
 

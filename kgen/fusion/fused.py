@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from kgen.autotune import Workload
 from kgen.autotune.operators.wrapper import first_task
+from kgen.fusion.codegen.rendering import source_of
 from kgen.fusion.operator import FusedOperator, operator_for
 from kgen.fusion.tracing.tracer import Trace, trace
 from kgen.fusion.workloads import Arguments, Example, default_arguments
@@ -122,7 +123,7 @@ class Fused:
     def source(self, /, *args: Any, **kwargs: Any) -> str:
         """The Triton for this call: the kernels of each schedule, among which the tuner chooses. Nothing runs."""
         problem: Any = first_task(self.call, *args, **kwargs).problem
-        return problem.kernels.source
+        return source_of(problem.kernels)
 
     def example(self, workload: Workload, /, **options: Any) -> Example:
         return Example(self.function, self._arguments(workload, **options))

@@ -45,7 +45,7 @@ def describe(name: str, graph: Graph, values: Sequence[Any]) -> FusedProblem:
         if one.axes is not None and value.dtype != one.dtype:
             raise TypeError(f"{name} was traced with {one.name} as {one.dtype}, not {value.dtype}")
     sizes, outputs = sizes_of(graph, values), outputs_of(graph, values)
-    ports = zip((*graph.inputs, *graph.outputs), (*values, *outputs), strict=True)
+    ports = zip(graph.ports, (*values, *outputs), strict=True)
     tensors = {one.name: (value, one.axes) for one, value in ports if one.axes is not None}
     summed = {one.name: axes for one in graph.outputs if (axes := summed_axes(graph, one))}
     layout = _arranged(graph, sizes, tensors, may_peel=not any(graph.spans_row(tensors[one][1]) for one in summed))
@@ -56,8 +56,8 @@ def describe(name: str, graph: Graph, values: Sequence[Any]) -> FusedProblem:
 
     accumulated, spilled = tuple(filter(is_same_down_a_run, summed)), {}
     for output in (one for one in summed if one not in accumulated):
-        axes = tuple(sorted({*tensors[output][1], *summed[output]} - {None}))  # type: ignore[type-var]
-        spilled[output] = _dense(axes, sizes, _leading_strides(graph, values), torch.float32), axes
+        whole: Axes = tuple(axis for axis in range(graph.rank) if axis in (*tensors[output][1], *summed[output]))
+        spilled[output] = _dense(whole, sizes, _leading_strides(graph, values), torch.float32), whole
     if spilled:
         layout = _arranged(graph, sizes, tensors | spilled, may_peel=not accumulated)
 

@@ -10,6 +10,7 @@ import torch
 from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
 from kgen.fusion import configs
 from kgen.fusion.codegen.kernels import Kernels
+from kgen.fusion.codegen.rendering import kernel_of
 from kgen.fusion.configs import Space
 from kgen.fusion.problem import FusedProblem, plain
 from kgen.primitives.partial_sums import Span, add_up
@@ -66,11 +67,11 @@ def _decorated(space: Space, schedule: str) -> list[Any]:
         return heuristics({"workspace": workspace})
 
     if schedule == "split":
-        first, *later = (kernels[f"split_{number + 1}"] for number in range(kernels.reducing_passes))
+        first, *later = (kernel_of(kernels, f"split_{number + 1}") for number in range(kernels.reducing_passes))
         first = tuned(with_slots(lambda arguments: arguments["PARTS"], zeroed=False)(first))
-        return [add_up, first, *later, summing(kernels["split_write"])]
+        return [add_up, first, *later, summing(kernel_of(kernels, "split_write"))]
     layer = with_slots(_tiles, zeroed=True) if schedule == "shared" else summing
-    return [add_up, tuned(layer(kernels[schedule]))]
+    return [add_up, tuned(layer(kernel_of(kernels, schedule)))]
 
 
 def _arguments(problem: FusedProblem) -> Arguments:

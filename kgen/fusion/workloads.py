@@ -58,10 +58,7 @@ class Example:
             return self.inference()
         forward, graph = self._training.forward, self._training.backward(tuple(seeds)).graph
         outputs = outputs_of(forward, self._buffers)
-        known = {
-            one.name: value
-            for one, value in zip((*forward.outputs, *forward.inputs), (*outputs, *self._buffers), strict=True)
-        }
+        known = {one.name: value for one, value in zip(forward.ports, (*self._buffers, *outputs), strict=True)}
         known |= {
             one.name: Buffer(outputs[at].shape, one.dtype, strides=outputs[at].strides) for at, one in seeds.items()
         }

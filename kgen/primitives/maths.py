@@ -25,7 +25,7 @@ class _Interpreted:
             )
 
         own = {"erfc": numpy.vectorize(math.erfc), "erfinv": numpy.vectorize(erfinv), "pow": numpy.power}
-        function = own.get(name) or getattr(numpy, name.replace("a", "arc", name.startswith("a")))
+        function: Any = own.get(name) or getattr(numpy, name.replace("a", "arc", name.startswith("a")))
 
         def call(*args: Any) -> Any:
             result = args[0] + args[-1]  # a new tensor of the right shape

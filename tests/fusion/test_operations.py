@@ -17,8 +17,8 @@ pytestmark = pytest.mark.usefixtures("deterministic")
 ANYWHERE = """abs neg exp exp2 expm1 sigmoid tanh erf erfc sin cos atan sinh cosh asinh floor ceil trunc round sign frac
 square isnan isinf isfinite isposinf isneginf logical_not relu nan_to_num"""
 IN_0_TO_1 = "log log2 log10 log1p sqrt rsqrt reciprocal erfinv asin acos atanh tan logit"
-ACTIVATIONS = """silu gelu mish relu6 leaky_relu elu celu selu softplus softsign tanhshrink hardshrink softshrink hardtanh
-hardsigmoid hardswish logsigmoid"""
+ACTIVATIONS = """silu gelu mish relu6 leaky_relu elu celu selu softplus softsign tanhshrink hardshrink softshrink
+hardtanh hardsigmoid hardswish logsigmoid"""
 OF_TWO = """add sub mul div maximum minimum max min atan2 fmod remainder logaddexp eq ne lt le gt ge logical_and
 logical_or logical_xor"""
 

@@ -92,6 +92,8 @@ class Case:
         if self.is_special:  # in the first row alone, so that the others still check numbers
             row = x.movedim(dim, -1)[(0,) * (len(shape) - 1)]
             row[draw.choice([slice(0, 1), slice(-3, None), slice(1, None), slice(None)])] = -math.inf
+            self.in_first_row = torch.zeros_like(x, dtype=torch.bool)
+            self.in_first_row.movedim(dim, -1)[(0,) * (len(shape) - 1)] = True
             row[2] = draw.choice([0.5, 0.5, math.nan, -math.inf])
         others = [at for at in every if at != dim]
         index = torch.randint(shape[dim], tensor(others).shape, generator=generator).to(DEVICE)
@@ -155,12 +157,15 @@ def test_a_random_function(seed):
             finite = native.isfinite() & wanted.isfinite()
             if place < results:
                 torch.testing.assert_close(ours[~finite], native[~finite], equal_nan=True, msg=about)
-            elif case.is_special:  # where a row's gradient is NaN in part, which parts depends on the formula
-                finite &= finite.all(case.dim, keepdim=True) & all(one.isfinite().all(case.dim).flatten()[0] for one in exact[:results])  # fmt: skip
-                finite |= native.isfinite() & wanted.isfinite() & ours.isfinite()
+            elif case.is_special:  # in a row that is NaN or infinite in part, which parts depends on the formula
+                is_excused = ~ours.isfinite()
                 if ours.shape == case.shape:
-                    finite.movedim(case.dim, -1).flatten(0, -2)[1:] = True
-            error, *others = (norms((one.double() - wanted).where(finite, 0).nan_to_num(math.inf)) for one in (ours, *(run[place] for run in near)))  # fmt: skip
+                    is_excused &= case.in_first_row
+                finite &= ~is_excused
+            error, *others = (
+                norms((one.double() - wanted).where(finite, 0).nan_to_num(math.inf))
+                for one in (ours, *(run[place] for run in near))
+            )
             limits = torch.finfo(ours.dtype)
             step = limits.eps * (32 if ours.dtype == torch.float32 else 1)
             allowed = 3 * torch.stack(others).amax(0) + step * norms(

@@ -79,6 +79,8 @@ CALLS = {
     "logsumexp": (lambda x: x.logsumexp((0, 2), keepdim=True), "logsumexp"),
     "rms_norm": (lambda x: functional.rms_norm(x, (3, 8), x[0]), "rms_norm"),
     "RMSNorm": (nn.RMSNorm(8, elementwise_affine=False), "rms_norm"),
+    "layer_norm": (lambda x: functional.layer_norm(x, (3, 8), x[0], x[1]), "layer_norm"),
+    "LayerNorm": (nn.LayerNorm(8, elementwise_affine=False), "layer_norm"),
     "sdpa": (
         lambda x: sdpa(x[None], x[None, :1], x[None, 1:], is_causal=True, scale=0.2, enable_gqa=True),
         "attention",
@@ -242,6 +244,7 @@ LAID_OUT = {
     "logsumexp": lambda x: x.logsumexp(1),
     "cross_entropy": lambda x: functional.cross_entropy(x, x.argmax(1), reduction="none"),
     "rms_norm": lambda x: functional.rms_norm(x, [8]),
+    "layer_norm": lambda x: functional.layer_norm(x, [8]),
     "attention": lambda x: sdpa(x, x, x),
 }
 
@@ -437,8 +440,8 @@ def test_real_timings_keep_a_tiny_call_with_torch_and_the_deterministic_flag_for
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(ValueError, match=r"each name in `only` must be one of softmax, .* not 'layer_norm'"):
-        kgen.enable(only=["layer_norm"])
+    with pytest.raises(ValueError, match=r"each name in `only` must be one of softmax, .* not 'group_norm'"):
+        kgen.enable(only=["group_norm"])
     with pytest.raises(TypeError, match="force must be True or False"):
         kgen.enable(force="yes")
 

@@ -47,6 +47,7 @@ def test_masks_indices_integers_and_several_passes():
 
     shape = 4, 20000
     args = Buffer(shape, torch.float16), Buffer(shape, torch.bool), Buffer((4, 1), torch.int64), 1.5, 2
-    found = {binary.name.removeprefix("example_"): binary for binary, _ in binaries(Example(function, args), "inference")}
+    compiled = binaries(Example(function, args), "inference")
+    found = {binary.name.removeprefix("example_"): binary for binary, _ in compiled}
     assert {"one_tile", "online", "split_2", "shared"} <= found.keys()
     assert "__assertfail" in found["one_tile"].asm["ptx"]

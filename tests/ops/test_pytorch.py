@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import DEVICE, ON_GPU, needs_gpu, python, randn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import kgen
@@ -45,6 +45,7 @@ DIFFERENTIABLE = {
     "log_softmax": lambda x, w: kgen.log_softmax(x * w),
     "logsumexp": lambda x, w: kgen.logsumexp(x * w, 0),
     "cross_entropy": lambda x, w: kgen.cross_entropy(x * w, x.argmax(1), w.detach().abs(), ignore_index=3),
+    "layer_norm": lambda x, w: kgen.layer_norm(x, x.shape[-1], w, w * 2),
     "rms_norm": lambda x, w: kgen.rms_norm(x, x.shape[-1], w, 1e-5, residual=x * 2),
     "attention": attention,
     "pair_attention": pair_attention,
@@ -174,21 +175,20 @@ def test_opcheck(name):
     class Collect(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op.namespace == "kgen":
-                calls[op] = args
+                calls[op, args[0] if op.name() == "kgen::fused" else ""] = args
             return op(*args, **kwargs or {})
 
     with Collect():
         results(CALLS[name], *inputs(3))
     assert len(calls) == 1 + (name in DIFFERENTIABLE)
-    for op, args in calls.items():
-        wants = name in DIFFERENTIABLE and "backward" not in op.name()
+    for (op, fused), args in calls.items():
+        wants = name in DIFFERENTIABLE and "backward" not in op.name() + fused
         fixed = args[2] if name == "cross_entropy" else None  # its weight has no gradient
-        leaves = [
-            one.detach().requires_grad_(wants and one.is_floating_point() and one is not fixed)
-            if torch.is_tensor(one)
-            else one
-            for one in args
-        ]
+
+        def leaf(one, wants=wants, fixed=fixed):
+            return one.detach().requires_grad_(wants and one.is_floating_point() and one is not fixed)
+
+        leaves = tree_map_only(torch.Tensor, leaf, list(args))
         # opcheck compares and differentiates with operators that torch lacks for float8.
         tests = ["test_autograd_registration", "test_faketensor"] if name == "quantize_float8" else None
         assert set(torch.library.opcheck(op, leaves, **{"test_utils": tests} if tests else {}).values()) == {"SUCCESS"}

@@ -69,7 +69,8 @@ def _imported(name: str) -> ModuleType:
     is_list = isinstance(listed, list | tuple) and all(isinstance(operator, Operator) for operator in listed)
     if not is_list or not (hasattr(module, "OPERATORS") or _operators_in(module)):
         raise ValueError(
-            f"{module.__file__} must have a Definition, a fused function, or a list of kgen.autotune.Operator named OPERATORS"
+            f"{module.__file__} must have a Definition, a fused function, "
+            "or a list of kgen.autotune.Operator named OPERATORS"
         )
     return module
 

@@ -64,7 +64,7 @@ def is_wrapper(function: Any) -> bool:
 
 
 def fused_behind(value: Any) -> Any:
-    """The `Fused`, if `kgen.fuse` gave this function or method. A decorator may have copied the attribute to its own."""
+    """The `Fused`, if `kgen.fuse` gave this function or method. A decorator may have copied its attribute."""
     function = value.__func__ if type(value) is MethodType else value
     fused = vars(function).get("_kgen_fused") if type(function) is FunctionType else None
     return fused if fused and fused.call is function else None

@@ -1,34 +1,25 @@
-"""Renders a graph into its kernels. The template has each schedule's loops, and a Body gives it the statements."""
+"""What the kernels of one graph have in common: their passes, statistics, parameters and variables."""
 
 import re
-from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache, partial
-from pathlib import Path
-from types import ModuleType
+from functools import lru_cache
 from typing import Any
 
 import torch
-from jinja2 import Template
 
-from kgen.fusion.codegen.printer import TYPES, Printer, variable_names
-from kgen.fusion.ir.evaluation import summed_axes
-from kgen.fusion.ir.graph import Graph, Output, fresh_name
+from kgen.fusion.codegen.printer import variable_names
+from kgen.fusion.ir.graph import Graph, fresh_name
 from kgen.fusion.ir.nodes import LENGTH, REDUCTIONS, Node, constant, in_order, where
 from kgen.fusion.ir.passes import Passes, Statistic
-from kgen.runtime.source import executed
-from kgen.templates.render import environment_for
 
-TEMPLATE = Path(__file__).with_name("kernels.py.jinja")
 LIVE = Node("live", (), "bool")
-_SLOTS = {"sums": 1, "maxima": 1, "online_softmax": 1, "moments": 2, "weighted_sums": 2}
+SLOTS = {"sums": 1, "maxima": 1, "online_softmax": 1, "moments": 2, "weighted_sums": 2}
 _STATES = {"sums": "summed", "maxima": "largest", "online_softmax": "softmax", "moments": "spread"}
 _STATES["weighted_sums"] = "weighted"
 _PADDING = {"online_softmax": [-torch.inf], "maxima": [-torch.inf], "weighted_sums": [-torch.inf, -torch.inf, 0]}
-_RESERVED = """
-tl triton tiles slots maths narrowed float range rows tile ends shape board workspace part parts program index count
-step seen missing patience groups waves group block blocks columns place ROWS TILE PARTS LANES RELOAD STAGES PDL
-gdc_launch_dependents grid warmup debug num_warps num_stages num_ctas maxnreg stream device
-""".split()
+# The template's own names, and Triton's options.
+_RESERVED = """tl triton tiles slots maths narrowed float range rows tile ends shape board workspace part parts program
+index count step seen missing patience groups waves group block blocks columns place ROWS TILE PARTS LANES RELOAD STAGES
+PDL gdc_launch_dependents grid warmup debug num_warps num_stages num_ctas maxnreg stream device self kernel"""
 
 
 class Kernels:
@@ -55,7 +46,7 @@ class Kernels:
         self.roots += [one.node for one in graph.outputs]
         self.nodes = self._printed_nodes()
 
-        taken = [*_RESERVED, *_SLOTS]
+        taken = [*_RESERVED.split(), *SLOTS]
         self.states = {one: _claimed(_STATES[one.module], taken) for one in statistics}
         self.parameters = {one.name: _claimed(f"{one.name}_ptr", taken) for one in self._tensors}
         self.totals = {one.name: _claimed(f"{one.name}_total", taken) for one in self.accumulated}
@@ -65,7 +56,7 @@ class Kernels:
 
     @property
     def _tensors(self) -> list[Any]:
-        return [one for one in (*self.graph.inputs, *self.graph.outputs) if one.axes is not None]
+        return [one for one in self.graph.ports if one.axes is not None]
 
     def _padded(self, statistic: Statistic, place: int) -> Node | None:
         if (operand := statistic.operands[place]) is None:
@@ -118,7 +109,7 @@ class Kernels:
         return [one for one in self.states if self.passes.pass_of(one) == number]
 
     def slots_of(self, statistic: Statistic) -> int:
-        return 2 if self.kind_of(statistic) == "int" else _SLOTS[statistic.module]
+        return 2 if self.kind_of(statistic) == "int" else SLOTS[statistic.module]
 
     def kind_of(self, statistic: Statistic) -> str:
         return next(operand.kind for operand in statistic.operands if operand)
@@ -133,161 +124,6 @@ class Kernels:
         ports = [one for one in self._tensors if self.graph.spans_row(one.axes) and one not in self.accumulated]
         return self.parameters[ports[0].name]
 
-    @cached_property
-    def source(self) -> str:
-        text = _template().render(kernels=self, Body=Body)
-        text = re.sub(r"\n +(?=\n)", "", text)  # where a Body had nothing to say
-        modules = [name for name in ("maths", "slots", "tiles", *_SLOTS) if f"{name}." in text]
-        return text.replace("PRIMITIVES", ", ".join(sorted(modules)), 1)
-
-    @cached_property
-    def module(self) -> ModuleType:
-        return _module(self.source)
-
-    def __getitem__(self, kernel: str) -> Any:
-        return getattr(self.module, f"{self.name}_{kernel}")
-
-
-class Body:
-    """The statements of one kernel. It remembers which values that kernel has so far."""
-
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels, self._rows = kernels, Printer(kernels.names, self._leaf)
-        self._tiles: dict[str, Printer] = {}
-        self._eviction = ""
-
-    def numbers(self) -> str:
-        return self._define(self._rows, [node for node in self._kernels.nodes if self._load_of(node) == "number"])
-
-    def columns(self) -> str:
-        """Loads weights ahead of a loop over rows."""
-        ahead = self._rows.nested(leaf=partial(self._leaf, tile="columns"))
-        text = self._define(ahead, [node for node in self._kernels.nodes if self._load_of(node) == "column"])
-        self._rows.defined |= ahead.defined
-        return text
-
-    def after(self, number: int) -> str:
-        """What each row has once this pass is over."""
-        kernels = self._kernels
-        known = [node for node in kernels.nodes if node in kernels.names and not kernels.varies(node)]
-        return self._define(self._rows, [node for node in known if kernels.passes.depth(node) == number])
-
-    def enter(self, tile: str, eviction: str = "") -> str:
-        """From here on the variable `tile` is a new one, of which nothing is loaded."""
-        suffix, self._eviction = "_ends" * (tile == "ends"), eviction
-        padded = f'tl.where({tile}.live, {{}}, -float("inf"))'
-        wrappers = {node: padded for node in self._kernels.padding if node.args}
-        self._tiles[tile] = Printer(self._kernels.names, partial(self._leaf, tile=tile), suffix, wrappers)
-        return ""
-
-    def load(self, tile: str, eviction: str = "") -> str:
-        """Enters it, and starts its loads at once. Weights come from cache, and until needed would only hold registers."""
-        self.enter(tile, eviction)
-        inputs = [node for node in self._kernels.nodes if self._load_of(node) == "tile"]
-        return self._define(self._on(tile), inputs)
-
-    def initial(self, number: int) -> str:
-        kernels = self._kernels
-        return "\n".join(
-            f"{kernels.states[one]} = {one.module}.initial(ROWS, {TYPES[kernels.kind_of(one)]})"
-            for one in kernels.statistics_of(number)
-        )
-
-    def fold(self, number: int, tile: str, first: bool = False, in_branch: bool = False) -> str:
-        """Takes a tile into the pass's statistics, or if it is the `first`, starts them."""
-        kernels, printer = self._kernels, self._on(tile, in_branch)
-        for one in kernels.statistics_of(number):
-            args = [printer.expression(node) if node else "None" for node in kernels.operands[one]]
-            args += [tile] * (one.module in ("moments", "weighted_sums"))
-            state = kernels.states[one]
-            printer.lines.append(f"{state} = {one.module}.fold({'None' if first else state}, {', '.join(args)})")
-        return printer.take_lines()
-
-    def publish(self, number: int, part: str) -> str:
-        kernels = self._kernels
-        return "\n".join(
-            f"slots.publish(board, {kernels.first_slot(number) + offset}, {part}, {kernels.states[one]})"
-            for one, offset in self._offsets(number)
-        )
-
-    def slots(self, number: int) -> str:
-        """The first, and how many."""
-        first = self._kernels.first_slot(number)
-        return f"{first}, {self._kernels.first_slot(number + 1) - first}"
-
-    def combine(self, number: int, lanes: str) -> str:
-        """The statistics of whole rows, from the slots that were `seen`."""
-        kernels, lines = self._kernels, []
-        for one, offset in self._offsets(number):
-            parts = f"slots.{'floats' if kernels.kind_of(one) == 'float' else 'integers'}"
-            parts += f"(seen, {offset}, {kernels.slots_of(one)})"
-            lines.append(f"{kernels.states[one]} = {one.module}.combine({parts}, slots.filled(board, {lanes}))")
-        return "\n".join(lines)
-
-    def write(self, tile: str, in_branch: bool = False) -> str:
-        kernels, printer = self._kernels, self._on(tile, in_branch)
-        for output in kernels.by_element:
-            if output in kernels.accumulated:
-                value = printer.expression(output.node)
-                printer.lines.append(f"{kernels.totals[output.name]} += tl.where(rows.live, {value}, 0.0)")
-            else:
-                place = f"tiles.pointers({kernels.parameters[output.name]}, {tile})"
-                value = self._stored(output, printer)
-                printer.lines.append(f'tl.store({place}, {value}, {tile}.live, eviction_policy="evict_first")')
-        return printer.take_lines()
-
-    def write_rows(self) -> str:
-        printer = self._rows.nested()
-        for output in self._kernels.by_row:
-            place = f"tiles.row_pointers({self._kernels.parameters[output.name]}, rows)"
-            value = self._stored(output, printer)
-            printer.lines.append(f"tl.store({place}, {value}, rows.live)")
-        return printer.take_lines()
-
-    def _stored(self, output: Output, printer: Printer) -> str:
-        value = printer.expression(output.node)
-        is_narrowed = output.dtype in (torch.float16, torch.bfloat16) and not summed_axes(self._kernels.graph, output)
-        return f"narrowed({value}, {str(output.dtype).replace('torch', 'tl')})" if is_narrowed else value
-
-    def _offsets(self, number: int) -> list[tuple[Statistic, int]]:
-        own = self._kernels.statistics_of(number)
-        return [(one, sum(map(self._kernels.slots_of, own[:place]))) for place, one in enumerate(own)]
-
-    def _on(self, tile: str, in_branch: bool = False) -> Printer:
-        (printer := self._tiles[tile]).defined.update(self._rows.defined)
-        return printer.nested() if in_branch else printer
-
-    def _define(self, printer: Printer, nodes: list[Node]) -> str:
-        for node in nodes:
-            printer.expression(node)
-        return printer.take_lines()
-
-    def _load_of(self, node: Node) -> str | None:
-        return self._kernels.load_of(node) if node.op == "input" else None
-
-    def _leaf(self, node: Node, printer: Printer, tile: str = "") -> str:
-        kernels = self._kernels
-        if node.op in REDUCTIONS:
-            statistic, place = kernels.sources[node]
-            return f"{kernels.states[statistic]}[{place}]"
-        if node.op in ("live", "column", "length"):
-            length = "tiles.untag(shape.n).to(tl.float32)"
-            return {"live": f"{tile}.live", "column": f"tiles.columns_of({tile})", "length": length}[node.op]
-        widened = "" if node.kind == "bool" else f".to({TYPES[node.kind]})"
-        if node.op == "gather":
-            index = printer.expression(node.args[1])
-            return f"tiles.gather({kernels.parameters[node.args[0].value]}, rows, shape, {index}){widened}"
-        source, how = kernels.parameters[node.value], kernels.load_of(node)
-        if how == "number":
-            return f"tl.cast({source}, {TYPES[node.kind]})"
-        if how == "row":
-            return f"tl.load(tiles.row_pointers({source}, rows), rows.live, 0){widened}"
-        if how == "column":
-            return f"tl.load(tiles.column_pointers({source}, {tile}), {tile}.in_row, 0){widened}"
-        padding = '-float("inf")' if kernels.padding.get(node) else "0"
-        policy = f', eviction_policy="{self._eviction}"' * bool(self._eviction and tile != "ends")
-        return f"tl.load(tiles.pointers({source}, {tile}), {tile}.live, {padding}{policy}){widened}"
-
 
 def _claimed(wanted: str, taken: list[str]) -> str:
     taken.append(name := fresh_name(wanted, taken))
@@ -295,14 +131,3 @@ def _claimed(wanted: str, taken: list[str]) -> str:
 
 
 kernels_of = lru_cache(1024)(Kernels)
-
-
-@cache
-def _module(source: str) -> ModuleType:
-    """Graphs of different ranks often have the same kernels, and then share their binaries."""
-    return executed(source, "kgen_fused")
-
-
-@cache
-def _template() -> Template:
-    return environment_for(TEMPLATE.parent).get_template(TEMPLATE.name)

@@ -80,7 +80,7 @@ def statistics_for(graph: Graph, backward: Graph) -> list[Output]:
             needed.add(node)
             pending += () if node in own and node.op in REDUCTIONS else node.args
     axes = tuple(axis for axis in range(graph.rank) if axis not in graph.reduced)
-    taken, saved = [one.name for one in (*backward.inputs, *graph.outputs)], []
+    taken, saved = [one.name for one in backward.ports + graph.ports], []
     for node in graph.nodes:
         if node in needed and node in own and node.op in REDUCTIONS:
             taken.append(name := fresh_name(graph.names.get(node, "row_sum" if node.op == "sum" else "row_max"), taken))

@@ -62,6 +62,10 @@ class Graph:
     case: str = ""
     """Tells apart the graphs that one function gives for different flags."""
 
+    @property
+    def ports(self) -> list[Input | Output]:
+        return [*self.inputs, *self.outputs]
+
     @cached_property
     def nodes(self) -> list[Node]:
         return in_order(output.node for output in self.outputs)
@@ -124,7 +128,7 @@ def parsed(text: str) -> Graph:
             Input(_name(name), DTYPES[dtype], None if axes is None else _axes(axes, rank))
             for name, dtype, axes in fields["inputs"]
         ]
-        nodes, names = list[Node](), {}
+        nodes, names = list[Node](), dict[Node, str]()
         for op, args, kind, value, name in fields["nodes"]:
             nodes.append(_node(op, tuple(nodes[arg] for arg in args), kind, value, inputs))
             names |= {nodes[-1]: _name(name)} if name else {}

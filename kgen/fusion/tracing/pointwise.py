@@ -39,7 +39,7 @@ def _of_floats(op: str, input: Symbol) -> Symbol:
 
 
 def _rounded(op: str, input: Symbol) -> Symbol:
-    return elementwise(op, input) if input.declared.is_floating_point else input.clone()
+    return elementwise(op, input) if input.declared.is_floating_point else like(input, input.node)
 
 
 def _binary(op: str, input: Any, other: Any) -> Symbol:
@@ -87,8 +87,6 @@ FUNCTIONS |= {
     "addcdiv": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2,
     "ndtr": lambda input: 0.5 * torch.erfc(input * -math.sqrt(0.5)),
     "entr": lambda input: torch.where(input < 0, -math.inf, -torch.xlogy(input, input)),
-    "floordiv": lambda input, other: _div(input, other, rounding_mode="floor"),
-    "floor_divide": lambda input, other: _div(input, other, rounding_mode="floor"),
     # Activations.
     "relu": lambda input: torch.where(input <= 0, 0, input),
     "relu6": lambda input: F.hardtanh(input, 0, 6),
@@ -140,6 +138,11 @@ def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Symbol:
         return elementwise("trunc", _div(input, other)) if is_float else elementwise("quotient", input, other)
     multiple = elementwise("sub", input, _remainder(input, other))
     return elementwise("round", _div(multiple, other)) if is_float else elementwise("quotient", multiple, other)
+
+
+@traces("floordiv", "floor_divide")
+def _floor_divide(input: Any, other: Any) -> Symbol:
+    return _div(input, other, rounding_mode="floor")
 
 
 @traces("remainder", "mod")

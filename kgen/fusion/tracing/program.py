@@ -1,6 +1,7 @@
 """The host's part of a trace: straight-line Python that reads a call's inputs, and checks that the graph still holds.
 
-For `x * self.scale / x.shape[-1]` it reads the attribute and the size, checks x's dtype and rank, and returns all three.
+For `x * self.scale / x.shape[-1]` it reads the attribute and the size, checks x's dtype and rank, and returns
+those three.
 """
 
 import operator

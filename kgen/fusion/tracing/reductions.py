@@ -1,17 +1,16 @@
-"""torch's reductions, and the norms and losses that are made of them."""
+"""torch's reductions, and the norms that are made of them."""
 
 import math
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from kgen.fusion.ir.nodes import LENGTH, Node, apply, argmax, constant
 from kgen.fusion.tracing.axes import broadcast, must_be_units, same_size
 from kgen.fusion.tracing.errors import Refusal
 from kgen.fusion.tracing.functions import FUNCTIONS, traces
-from kgen.fusion.tracing.pointwise import as_float, is_literally
+from kgen.fusion.tracing.pointwise import as_float
 from kgen.fusion.tracing.program import Number, concrete
 from kgen.fusion.tracing.symbols import Rows, Symbol, cast, declared_as, dense, dim_of, like, node_of, symbol
 
@@ -144,7 +143,8 @@ FUNCTIONS["softmin"] = lambda input, *args, **kwargs: _softmax(-input, *args, **
 
 @traces()
 def _vector_norm(input: Symbol, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    x, order = _floats(input, dtype), float(ord) if isinstance(ord, Number) else ord
+    x: Any = _floats(input, dtype)
+    order = float(ord) if isinstance(ord, Number) else ord
     if order == 2:
         return like(squares := _sum(x * x, dim, keepdim), apply("root", squares.node))
     if order in (math.inf, -math.inf):
@@ -199,7 +199,7 @@ def _layer_norm(input: Symbol, normalized_shape: Any, weight: Any = None, bias: 
 
 @traces()
 def _rms_norm(input: Symbol, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Symbol:
-    squares = _mean(input * input, _last_dims(input, normalized_shape, weight), True)
+    squares = (input * input).mean(_last_dims(input, normalized_shape, weight), True)
     y: Any = input * torch.rsqrt(squares + (torch.finfo(torch.float32).eps if eps is None else eps))
     return declared_as(y if weight is None else y * weight, input.declared)
 
@@ -223,78 +223,3 @@ def _gather(input: Symbol, dim: Any, index: Symbol, *, sparse_grad: bool = False
 
 
 FUNCTIONS["take_along_dim"] = lambda input, indices, dim: _gather(input, dim, indices, broadcasts=True)
-
-
-# Losses. Each row's or each element's is all that one reduction can give.
-
-
-def _loss(losses: Any, reduction: str, **unsupported: Any) -> Any:
-    if given := [name for name, value in unsupported.items() if value is not None]:
-        raise Refusal(f"it takes no {given[0]}")
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"{reduction!r} is not a valid reduction")
-    return losses if reduction == "none" else getattr(losses, reduction)()
-
-
-@traces("nll_loss")
-def _nll_loss(
-    input: Symbol, target: Symbol, ignore_index: Any = -100, reduction: str = "mean", smoothing: Any = 0, **others: Any
-) -> Any:
-    if reduction != "none":
-        raise Refusal("""pass reduction="none", and reduce the result outside the function""")
-    classes, is_kept = min(1, len(input.dims) - 1), target != ignore_index
-    picked = input.gather(classes, target.where(is_kept, 0).unsqueeze(classes)).squeeze(classes)
-    if not is_literally(smoothing, 0):
-        picked = picked.lerp(input.mean(classes), smoothing)
-    return _loss(torch.where(is_kept, -picked, 0), "none", **others)
-
-
-@traces()
-def _cross_entropy(
-    input: Symbol,
-    target: Symbol,
-    ignore_index: Any = -100,
-    reduction: str = "mean",
-    label_smoothing: Any = 0,
-    **others: Any,
-) -> Any:
-    log_probabilities = _log_softmax(input, classes := min(1, len(input.dims) - 1))
-    if not target.declared.is_floating_point:
-        return _nll_loss(log_probabilities, target, ignore_index, reduction, label_smoothing, **others)
-    if not is_literally(label_smoothing, 0):
-        target = target * (1 - label_smoothing) + label_smoothing / input.size(classes)  # type: ignore[assignment]
-    return _loss(-(log_probabilities * target).sum(classes), reduction, **others)
-
-
-@traces()
-def _kl_div(input: Symbol, target: Symbol, reduction: str = "mean", log_target: bool = False, **others: Any) -> Any:
-    losses = target.exp() * (target - input) if log_target else torch.xlogy(target, target) - target * input
-    if reduction == "batchmean":
-        return _loss(losses, "sum", **others) / input.size(0)
-    return _loss(losses, reduction, **others)
-
-
-@traces()
-def _binary_cross_entropy_with_logits(
-    input: Symbol, target: Symbol, weight: Any = None, pos_weight: Any = None, reduction: str = "mean", **others: Any
-) -> Any:
-    positives = target if pos_weight is None else target * pos_weight
-    losses = positives * F.softplus(-input) + (1 - target) * F.softplus(input)
-    return _loss(losses if weight is None else losses * weight, reduction, **others)
-
-
-@traces()
-def _huber_loss(input: Symbol, target: Symbol, reduction: str = "mean", delta: Any = 1.0, **others: Any) -> Any:
-    error = (input - target).abs()
-    return _loss(torch.where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta)), reduction, **others)
-
-
-@traces()
-def _smooth_l1_loss(input: Symbol, target: Symbol, reduction: str = "mean", beta: Any = 1.0, **others: Any) -> Any:
-    if beta == 0:
-        return _loss((input - target).abs(), reduction, **others)
-    return _huber_loss(input, target, reduction, beta, **others) / beta
-
-
-FUNCTIONS["l1_loss"] = partial(_smooth_l1_loss, beta=0)
-FUNCTIONS["mse_loss"] = lambda input, target, reduction="mean", **rest: _loss((input - target) ** 2, reduction, **rest)

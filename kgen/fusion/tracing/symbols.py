@@ -1,4 +1,4 @@
-"""Symbol: what a traced function has for a tensor. Here are the few steps that all of torch's functions come down to."""
+"""Symbol: what a traced function has for a tensor. All of torch's functions come down to the few steps here."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from kgen.fusion.ir.graph import DTYPES, Graph, Input, Output, fresh_name, is_name
-from kgen.fusion.ir.nodes import Kind, Node, apply, in_order
+from kgen.fusion.ir.nodes import Kind, Node, in_order
 from kgen.fusion.ir.rewriting import optimised
-from kgen.fusion.tracing import pointwise, reductions, views  # noqa: F401 (they fill the table)
+from kgen.fusion.tracing import losses, pointwise, reductions, views  # noqa: F401 (they fill the table)
 from kgen.fusion.tracing.axes import (
     Axis,
     Dims,
@@ -27,11 +27,11 @@ from kgen.fusion.tracing.axes import (
     one_space,
     roots,
 )
-from kgen.fusion.tracing.errors import Line, Refusal, unsupported, users_frame, users_line
+from kgen.fusion.tracing.errors import Refusal, unsupported, users_frame, users_line
 from kgen.fusion.tracing.functions import FUNCTIONS
 from kgen.fusion.tracing.outside import Outside, Reader
-from kgen.fusion.tracing.program import Number, Program, Traced, concrete
-from kgen.fusion.tracing.symbols import HALVES, Storage, Symbol, cast, checked, declared_as, like, promoted, symbol
+from kgen.fusion.tracing.program import Number, Program, concrete
+from kgen.fusion.tracing.symbols import HALVES, Storage, Symbol, checked, declared_as, promoted, symbol
 from kgen.runtime import compat
 from kgen.runtime.source import digest
 
@@ -241,7 +241,9 @@ class Tracer(TorchFunctionMode):
 
     def _finished(self, result: Any) -> Trace:
         is_pair = isinstance(result, reductions.Extremes)
-        results, structure = pytree.tree_flatten(torch.return_types.max([*result]) if is_pair else result)
+        results, structure = pytree.tree_flatten(
+            torch.return_types.max((result.values, result.indices)) if is_pair else result
+        )
         if not results or not all(isinstance(one, Symbol) for one in results):
             raise unsupported(f"returning {result!r}", "a fused function returns one or more tensors")
         used = {*in_order(one.node for one in results)}
@@ -260,7 +262,7 @@ class Tracer(TorchFunctionMode):
             for name, (_, _, one) in self._tensors.items()
             if {*roots(one.dims)} <= {*space} and (name in tensors or one.declared in DTYPES.values())
         ]
-        inputs = sorted(inputs + [*self._numbers.values()], key=lambda one: one.name)
+        inputs = sorted([*inputs, *self._numbers.values()], key=lambda one: one.name)
         names = [
             fresh_name(f"out{place}" if results[1:] else "out", [one.name for one in inputs])
             for place in range(len(results))
@@ -269,7 +271,7 @@ class Tracer(TorchFunctionMode):
             Output(name, one.declared, axes_of(one.dims), one.node, contiguous=one.is_dense)
             for name, one in zip(names, results, strict=True)
         ]
-        reduced = self._reduced(space, [one.axes for one in (*inputs, *outputs) if one.axes])
+        reduced = self._reduced(space, [one.axes or () for one in inputs] + [one.axes for one in outputs])
         case = f"case_{digest(sorted(self._program.choices))[:6]}" if self._program.choices else ""
         graph = Graph(tuple(inputs), tuple(outputs), len(space), reduced, self._names, case)
         graph = optimised(graph).without_unused_inputs()

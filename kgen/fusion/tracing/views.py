@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kgen.fusion.ir.nodes import apply, kind_of
-from kgen.fusion.tracing.axes import broadcast, must_be_units, reshaped, same_size
+from kgen.fusion.tracing.axes import Axis, broadcast, must_be_units, reshaped, same_size
 from kgen.fusion.tracing.errors import Refusal
 from kgen.fusion.tracing.functions import FUNCTIONS, traces
 from kgen.fusion.tracing.program import Number, concrete, fixed
@@ -156,7 +156,7 @@ def _getitem(input: Symbol, key: Any) -> Symbol:
     keys = [*key] if isinstance(key, tuple) else [key]
     is_index = [isinstance(one, int | Number) and not isinstance(one, bool) for one in keys]
     is_whole = [isinstance(one, slice) and one == slice(None) for one in keys]
-    remaining, dims = [*input.dims], []
+    remaining, dims = [*input.dims], list[Axis | None]()
     for one, picks, keeps in zip(keys, is_index, is_whole, strict=True):
         if one is None:
             dims.append(None)

@@ -25,7 +25,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`torch.nn.functional.layer_norm`. Statistics are float32, and the result has the input's dtype."""
+    """`torch.nn.functional.layer_norm`. Statistics are float32."""
     shape = sizes("normalized_shape", normalized_shape)
     if not shape or dense("input", input).shape[-len(shape) :] != shape:
         raise ValueError(f"normalized_shape {list(shape)} is not the end of the input's shape {list(input.shape)}")
