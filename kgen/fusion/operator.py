@@ -14,6 +14,7 @@ from kgen.autotune.operators.operator import Prepared
 from kgen.autotune.tuner.accuracy import Expectation
 from kgen.fusion import checking, library
 from kgen.fusion.codegen.rendering import source_of
+from kgen.fusion.ir.evaluation import sizes_of
 from kgen.fusion.ir.graph import parsed
 from kgen.fusion.problem import FusedProblem, describe
 from kgen.fusion.reference import evaluated, in_torch, packed
@@ -73,6 +74,8 @@ class FusedOperator(Operator):
         return checking.FusedExpectation(*part)
 
     def _prepare(self, args: Sequence[Any], key: tuple[Any, ...]) -> Prepared:
+        if 0 in sizes_of(parsed(args[0]), args[1:]):  # torch sees to the gradients too
+            return Prepared(self._in_torch, self._in_torch)
         if goes_to_torch(device_of(args)) or not (rule := rule_for(self.name, args, operator_for)):
             return super()._prepare(args, key)
         own = rule.for_training(args)

@@ -133,6 +133,8 @@ def autocast_widens(function: str, device: str) -> bool:
     function = {"normalize": "norm", "softmin": "softmax", "square": "pow", "linalg_norm": "norm"}.get(
         function, function
     )
+    if function == "cross_entropy":
+        function = "nll_loss"
     if function in ("addcmul", "addcdiv", "atan2"):  # autocast only makes their arguments alike
         return False
     overloads = getattr(torch.ops.aten, function).overloads() if hasattr(torch.ops.aten, function) else ()

@@ -3,6 +3,7 @@
  *   Kernel    a loaded function, and the types of its parameters
  *   Launch    a Kernel with a grid and packed parameters, of which some are the addresses of "slots"
  *   run_plan  allocates outputs and workspaces as further slots, and then makes its Launches
+ *   describe  gives a tensor's part of a signature
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -11,7 +12,7 @@
 
 #include "cuda.h"
 
-enum { MOST_BYTES = 4096, MOST_PARAMETERS = 512, MOST_SLOTS = 256, MAP_BYTES = 128 };
+enum { MOST_BYTES = 4096, MOST_PARAMETERS = 512, MOST_SLOTS = 256, MAP_BYTES = 128, ALIGNMENT = 16 };
 
 static struct {
   CUresult (*launch)(const CUlaunchConfig *, CUfunction, void **, void **);
@@ -324,6 +325,44 @@ done:
   return result;
 }
 
+/* Signatures. The structs are those of DLPack 1, through which torch shows a tensor without a Python call. */
+
+typedef struct {
+  char *data;
+  struct { int32_t device_type, device, rank, dtype; } kind;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+} DLTensor;
+
+typedef struct {
+  uint32_t major, minor;
+  void *others[4];
+  int (*view)(void *tensor, DLTensor *out);
+} DLPackExchange;
+
+/* describe(api, types, otherwise, tensor): its device, dtype, alignment, sizes and strides as bytes. A tensor that is
+ * not of these very types, or that DLPack cannot show, is left to the function `otherwise`. */
+static PyObject *describe(PyObject *module, PyObject *const *given, Py_ssize_t count) {
+  if (count != 4 || !PyTuple_Check(given[1])) return PyErr_Format(PyExc_TypeError, "describe takes four arguments");
+  const DLPackExchange *api = PyCapsule_GetPointer(given[0], "dlpack_exchange_api");
+  PyObject *tensor = given[3];
+  DLTensor view;
+  int is_plain = 0;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(given[1]); i++)
+    is_plain |= PyTuple_GET_ITEM(given[1], i) == (PyObject *)Py_TYPE(tensor);
+  if (!is_plain || !api || api->major != 1 || !api->view || api->view(tensor, &view)) {
+    PyErr_Clear();
+    return PyObject_CallOneArg(given[2], tensor);
+  }
+  size_t each = view.kind.rank * sizeof *view.shape;
+  PyObject *bytes = PyBytes_FromStringAndSize(NULL, sizeof view.kind + 2 * each + 1);
+  if (!bytes) return NULL;
+  char *end = mempcpy(PyBytes_AS_STRING(bytes), &view.kind, sizeof view.kind);
+  if (each) end = mempcpy(mempcpy(end, view.shape, each), view.strides, each);
+  *end = ((uintptr_t)view.data + view.byte_offset) % ALIGNMENT;
+  return bytes;
+}
+
 /* The module */
 
 static PyMethodDef kernel_methods[] = {{"bind", (PyCFunction)kernel_bind, METH_VARARGS}, {NULL}};
@@ -344,7 +383,8 @@ static PyTypeObject LaunchType = {
     .tp_call = (ternaryfunc)launch_call,
 };
 
-static PyMethodDef functions[] = {{"run_plan", (PyCFunction)run_plan, METH_FASTCALL}, {NULL}};
+static PyMethodDef functions[] = {
+    {"run_plan", (PyCFunction)run_plan, METH_FASTCALL}, {"describe", (PyCFunction)describe, METH_FASTCALL}, {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kgen_launcher", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit_kgen_launcher(void) {

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from kgen.runtime.compat import INTERPRETING, Grid, active_driver, is_profiled
+from kgen.runtime.signature import describe_tensors_with
 
 Step = Callable[[Sequence[Any]], object]
 """Works on the slots of a call: its arguments, then its outputs, then its workspaces."""
@@ -87,11 +88,13 @@ def _build() -> ModuleType | None:
         return None
     try:
         source = Path(__file__).with_suffix(".c").read_text()
-        return compile_module_from_src(source, "kgen_launcher", include_dirs=nvidia.include_dirs, libraries=["dl"])
+        module = compile_module_from_src(source, "kgen_launcher", include_dirs=nvidia.include_dirs, libraries=["dl"])
     except Exception as error:
         message = f"kgen cannot build its launcher, so calls take more host time: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return None
+    describe_tensors_with(module)
+    return module
 
 
 def _native_kernel(binary: Any) -> Any:

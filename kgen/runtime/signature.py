@@ -1,12 +1,13 @@
 """A call's signature: all that Triton specialises on, all that a heuristic may read, and torch's settings."""
 
 import enum
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 import triton.language as tl
-from torch import Size, Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from kgen import modes
@@ -33,29 +34,39 @@ def signature(values: Iterable[Any], with_settings: bool = True) -> tuple[Hashab
         if value is None or kind is int:
             key.append(value)
         elif kind is Tensor or isinstance(value, Tensor):
-            key += (
-                kind,
-                value.shape,
-                value.stride(),
-                value.dtype,
-                value.device,
-                value.data_ptr() % ALIGNMENT,
-                value.requires_grad,
-                value.is_neg(),
-            )
+            key += kind, _describe(value), value.requires_grad, value.is_neg()
         else:
             key += kind, value if kind is bool or kind is str else exactly(value)
     return tuple(key)
 
 
-def without_sizes(key: tuple[Any, ...]) -> tuple[Hashable, list[int]]:
+class _Description(tuple[Any, ...]):
+    """Of a tensor. Those from C are bytes, which is the type of nothing else in a signature."""
+
+
+def _describe_in_python(tensor: Tensor) -> Hashable:
+    return _Description((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT))
+
+
+_describe: Callable[[Tensor], Hashable] = _describe_in_python
+
+
+def describe_tensors_with(module: Any) -> None:
+    """From now on the launcher's C module reads each tensor, which saves five calls into torch."""
+    global _describe
+    if api := getattr(Tensor, "__dlpack_c_exchange_api__", None):
+        _describe = partial(module.describe, api, (Tensor, torch.nn.Parameter), _describe_in_python)
+
+
+def without_sizes(key: tuple[Any, ...], values: Iterable[Any]) -> tuple[Hashable, list[int]]:
     """A signature's *family*, in which each size is rounded to a power of two, and its tensors' sizes and strides."""
-    family, sizes = [*key], list[int]()
-    for place, part in enumerate(key):
-        if type(part) is Size:
-            sizes += part
-            sizes += key[place + 1]
-            family[place], family[place + 1] = tuple([(size - 1).bit_length() for size in part]), None
+    family, sizes = [part for part in key if type(part) not in (bytes, _Description)], list[int]()
+    for value in values:
+        if isinstance(value, Tensor):
+            sizes += (shape := value.shape)
+            sizes += value.stride()
+            family += value.dtype, value.device, value.data_ptr() % ALIGNMENT
+            family += [(size - 1).bit_length() for size in shape]
     return tuple(family), sizes
 
 

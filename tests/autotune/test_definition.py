@@ -223,7 +223,7 @@ def test_stored_arguments_outlive_an_added_option(store):
     assert Job(Wider.operator, StoredCall(record.arguments, "")).task().args[1:] == (3.0, None, 0.5)
 
 
-def test_a_wrapper_runs_its_body_once_for_each_signature():
+def test_a_wrapper_runs_its_body_twice_for_each_signature():
     bodies = []
 
     @wrapper()
@@ -231,10 +231,10 @@ def test_a_wrapper_runs_its_body_once_for_each_signature():
         bodies.append(x.shape)
         return Scale(x, 3.0, plus).run()["out"]
 
-    for n in (100, 100, 90, 100):
+    for n in (100, 100, 100, 90, 100):
         x, y = randn(n), randn(n)
         torch.testing.assert_close(triple(x, plus=y), 3 * x + y)
-    assert bodies == [(100,), (90,)]
+    assert bodies == [(100,), (100,), (90,)]
 
 
 @pytest.mark.parametrize(
@@ -286,10 +286,10 @@ def test_a_backward_rule_runs_every_time_by_default():
 
 def test_a_replayed_backward_rule_is_skipped_only_for_gradients_that_it_hands_on():
     x, counts = randn(100).requires_grad_(), []
-    for dout in (randn(100), randn(100), randn(200)[::2], randn(200)[::2], randn(100)):
+    for dout in (*(randn(100) for _ in range(3)), *(randn(200)[::2] for _ in range(3)), randn(100)):
         torch.testing.assert_close(torch.autograd.grad(Replayed.operator(x, 3.0), x, dout), (3 * dout,))
         counts.append(len(Replayed.bodies))
-    assert counts == [1, 1, 2, 3, 3]
+    assert counts == [1, 2, 2, 3, 4, 5, 5]
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,14 @@ def in_place(x, y):
     return F.relu(total.sub_(y).masked_fill_(x > 1, 3), inplace=True)
 
 
+def quantised(x, y):
+    with torch.no_grad():
+        scale = (x.float().abs().max(-1, keepdim=True).values / 127).clamp_(min=1e-5)
+    steps = x / scale
+    steps -= steps.detach().amax(-1, keepdim=True)
+    return steps * y
+
+
 def by_hand(x, y):
     top = x.max(dim=-1, keepdim=True).values
     values, indices = y.min(-1)
@@ -82,7 +90,7 @@ FORMS = {
         abs(x) ** 1.5,
         x.abs() ** y,
     ),
-    "powers": lambda x, y: (x**2, x**3, x**-2, x**0, x**1, x.abs() ** 0.5, x.abs() ** -0.5),
+    "powers": lambda x, y: (x**2, x**3, x**0, x**1, (z := y.abs() + 0.5) ** -2, z**0.5, z**-0.5),
     "options": lambda x, y: (x.add(y, alpha=2), x.div(y, rounding_mode="trunc"), x.lerp(y, 0.3), x.addcmul(y, y)),
     "choices": lambda x, y: (x.where(y > 0, y), torch.where(~(x > y) | (x > 1), 1.0, x), x.clamp(y, y + 1)),
     "activations": lambda x, y: (F.gelu(x, approximate="tanh"), F.softplus(x, 2, 1), F.threshold(y, 0.1, 5)),
@@ -107,6 +115,9 @@ FORMS = {
     "expanded": lambda x, y: x.mean(1).reshape(-1, 1).expand_as(y).square().sum(1),
     "detached": lambda x, y: x + (y * x).round().detach(),
     "side by side": lambda x, y: (x.softmax(-1), y.softmax(-1)),
+    "factories": lambda x, y: (x + torch.zeros((), device=x.device), x * torch.full(x.shape, 2.0, device=y.device)),
+    "several extremes": lambda x, y: (*x.max(-1), y.to(torch.float32, copy=True).add_(1).min(1)[:1][0]),
+    "quantised": quantised,
     "cosine": cosine,
     "in place": in_place,
     "by hand": by_hand,
@@ -124,6 +135,36 @@ def test_intermediates_are_float32_and_a_cast_rounds(dtype):
     assert kgen.fuse(lambda x: (x + 256) - 256)(x).float().sub(x).abs().max() < 2**-15
     assert kgen.fuse(lambda x: (x + 256).to(x.dtype) - 256)(x).equal((x + 256) - 256)
     assert kgen.fuse(lambda x: x == 0.1)(torch.full_like(x, 0.1)).all()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (z := x.masked_fill(x > 0, -1e4)).masked_fill(z == -1e4, 0),
+        lambda x: x.clamp(-0.3, 0.3).abs() >= 0.3,
+        lambda x: x.float() * torch.tensor(3072**0.5, dtype=x.dtype),
+        lambda x: (x.abs() * 1e5 + 1e5).nan_to_num() if x.dtype == torch.float16 else x,
+        lambda x: torch.lerp(x.float() * 1e9, x.float(), 1.0),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_constants_in_half_types(function, dtype):
+    assert kgen.fuse(function)(x := randn(4, 64, dtype=dtype)).equal(function(x))
+
+
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo(torch.float32).min])
+def test_masked_logits_do_not_cancel(fill):
+    def function(x, y, mask):
+        logp, logq = (scores.masked_fill(mask, fill).log_softmax(-1) for scores in (x, y))
+        return (logp - logq).where(~mask, 0).sum(-1), (logq.exp() * (logq - logp)).sum(-1), (logp - logq).sum(-1)
+
+    assert_same(kgen.fuse(function), randn(3, 40), randn(3, 40), randn(3, 40) > 1)
+
+
+def test_a_loss_module_with_no_smoothing_takes_a_logit_of_minus_infinity():
+    loss, x = torch.nn.CrossEntropyLoss(reduction="none"), randn(3, 8)
+    x[:, 3] = -math.inf
+    assert_same(kgen.fuse(loss), x, torch.tensor([0, -100, 5], device=DEVICE), function=loss)
 
 
 def test_dtypes_are_promoted_as_in_torch():
@@ -166,7 +207,7 @@ def test_any_strides():
 
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0)])
 def test_empty_inputs(shape):
-    assert_same(kgen.fuse(lambda x, w: ((x * w).softmax(-1), x.sum(-1))), randn(*shape), randn(shape[1]))
+    assert_same(kgen.fuse(lambda x, w: ((x * w).softmax(-1), x.sum(-1), w.sum(-1))), randn(*shape), randn(shape[1]))
 
 
 def focal_loss(logits, labels, gamma):

@@ -6,7 +6,7 @@ import pickle
 import sys
 from collections import namedtuple
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 
 import numpy
 import pytest
@@ -188,6 +188,62 @@ def test_dtypes_ranks_and_broadcasts_are_checked():
         check(fused, x, y), check(fused, x[None], y), check(fused, x.half(), y)
     with pytest.raises(RuntimeError, match=r"\(4\) must match .* \(5\)"):
         fused(randn(3, 4), randn(3, 5))
+
+
+MISSING = object()
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights, self.overrides = nn.ParameterDict({"0": randn(8), "1": randn(8)}), {}
+
+    @property
+    def scale(self):
+        return self.weights["0"].exp() * SCALE
+
+
+class Bounds(Pair):
+    def width(self):
+        return (self.high - self.low) * SCALE
+
+
+@wraps(F.gelu)
+def scaled_gelu(x):
+    return F.gelu(x) * SCALE
+
+
+def test_what_is_read_in_a_roundabout_way(monkeypatch):
+    @kgen.fuse
+    def function(x, layer, number, option):
+        x = scaled_gelu(x) * layer.weights[str(number)] + layer.overrides.get("w", x) * layer.scale
+        x = x * 2 if type(option) is float or isinstance(x, nn.Parameter) else x
+        return x if option is MISSING else x + bounds.width() + x.shape[1:].numel() + (number & 1)
+
+    x, layer, bounds = randn(3, 8), Layer(), Bounds(1.0, 3.0)
+    for number, option in (0, object()), (1, object()), (1, MISSING), (1, 0.5), (1, 1):
+        check(function, x, layer, number, option)
+    layer.overrides["w"] = randn(8)
+    check(function, x, layer, 1, 1)
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 5.0)
+    check(function, x, layer, 1, 1)
+
+
+def test_what_could_not_be_followed_is_refused():
+    class Called(nn.Identity):
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+    counts = {}
+
+    def counted(x):
+        counts["n"] = counts.get("n", 0) + 1
+        return x * counts.get("n")
+
+    made = {"super": Called(), "changing": counted, "passing a tensor to `Called`": lambda x: Called(x)}
+    for message, function in made.items():
+        with pytest.raises(NotImplementedError, match=message):
+            kgen.fuse(function)(randn(4))
 
 
 def test_containers_in_and_out():

@@ -24,6 +24,7 @@ from kgen.runtime import compat, launcher
 from kgen.runtime.buffer import Buffer
 from kgen.runtime.call import Call, evaluate_grid
 from kgen.runtime.compiler import _binaries
+from kgen.runtime.signature import signature
 
 pytestmark = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="the real driver is installed")
 
@@ -140,6 +141,36 @@ def test_a_binary_without_its_ptx_is_left_to_triton(launches):
     binary = Call.bind(accumulate, (1,), (x, x, 64, 1024), {}).compile()
     del binary.asm["ptx"]  # as with TRITON_STORE_BINARY_ONLY
     assert not launcher.Launcher(binary).is_native
+
+
+def test_signatures_from_c_tell_apart_what_those_from_python_do(driver):
+    assert launcher.c_module()
+    x = torch.zeros(4, 8)
+    tensors = [
+        x,
+        x.T,
+        x[:, 1:],
+        x[:, :7],
+        x[:1],
+        x[:, ::2],
+        x[0].expand(4, 8),
+        x[0, 0],
+        x[:0],
+        x.view(8, 4),
+        x.to("meta"),
+    ]
+    tensors += [x.to(dtype) for dtype in (torch.bfloat16, torch.half, torch.bool, torch.uint8, torch.int8, torch.int32)]
+    tensors += [
+        x.to(torch.float8_e4m3fn),
+        x.to(torch.float8_e5m2),
+        x.as_strided((1, 8), (32, 1)),
+        torch.nn.Parameter(x),
+    ]
+    keys = [signature([tensor]) for tensor in tensors]
+    assert bytes in map(type, keys[0]) and len({*keys}) == len(tensors) and signature([x.clone()]) == keys[0]
+    for tensor in x.to_sparse(), torch._C._functorch._add_batch_dim(x, 0, 1):
+        with pytest.raises(RuntimeError):
+            signature([tensor])
 
 
 def test_an_empty_grid_launches_nothing(launches):

@@ -28,7 +28,7 @@ def test_every_schedule(shape, dtype):
 def test_options_and_several_dimensions(has_weight, has_bias):
     x, weight, bias = randn(5, 2, 3, 8).transpose(0, 1), randn(3, 8), randn(3, 8)
     args = x, (3, 8), weight if has_weight else None, bias if has_bias else None, 0.1
-    for _ in range(2):  # the second is a replay
+    for _ in range(3):  # the last is a replay
         assert_same(kgen.layer_norm, *args, function=F.layer_norm)
     assert kgen.layer_norm(*args).is_contiguous()
 

@@ -164,7 +164,11 @@ def test_export_keeps_the_ops_and_a_dynamic_length(strict):
         torch.export.export(Model(), inputs(), dynamic_shapes=shapes, strict=strict), saved := io.BytesIO()
     )
     program = torch.export.load(saved)
-    assert kgen_ops(program.graph) == kgen_ops(program.run_decompositions().graph) == set(CALLS) - {"gate_attention"}
+    assert (
+        kgen_ops(program.graph)
+        == kgen_ops(program.run_decompositions().graph)
+        == {*CALLS, "fused"} - {"gate_attention", "layer_norm"}
+    )
     assert_same(program.module(), everything, *inputs(6))
 
 

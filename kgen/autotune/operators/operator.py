@@ -111,7 +111,7 @@ class Operator(Declaration):
     def _prepare(self, args: Sequence[Any], key: tuple[Any, ...]) -> Prepared:
         if compat.is_tracing():
             raise RuntimeError(f"kgen's {self.name} cannot be traced by torch.jit.trace or make_fx")
-        family, sizes = without_sizes(key)
+        family, sizes = without_sizes(key, args)
         if planned := self._formulas.plan(family, sizes):
             return self._with_autograd(planned, args, settled=True)
         task = self.task(args)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -11,13 +11,18 @@ from kgen.runtime.cache import BoundedCache
 
 Replay = tuple[Callable[[tuple[Any, ...]], Any], tuple[Any, ...]]
 """A function of a call's values followed by some constants, and those constants."""
+_NEW: Any = object()
 
 
-class Replays(BoundedCache[Replay | None]):
-    """By signature. None stands for a call that does more, and so cannot be skipped."""
+class Replays(BoundedCache[Replay | Literal[False] | None]):
+    """By signature. False stands for a call that was made once, and None for one that cannot be skipped."""
 
     def learn(self, key: Hashable, values: Sequence[Any], call: Callable[[], Any]) -> Any:
-        """Makes the call, whose arguments are `values`, and remembers how to replay it."""
+        """Makes a call that has no replay yet, and whose arguments are `values`."""
+        if (known := self.get(key, _NEW)) is not False:
+            if known is _NEW:  # a server meets most lengths only once
+                self.remember(key, False)
+            return call()
         token = recording.current.set(notes := list[recording.Noted]())
         try:
             result = call()

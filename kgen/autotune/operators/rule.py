@@ -41,8 +41,6 @@ class Rule(Derivative):
         if replay := self._replays.get(key):
             run, constants = replay
             return run(values + constants)
-        if key in self._replays:
-            return self._by_rule(saved, grads, needed)
         return self._replays.learn(key, values, partial(self._by_rule, saved, grads, needed))
 
     def _by_rule(self, saved: Sequence[Tensor], grads: Sequence[Any], needed: Sequence[bool]) -> Sequence[Any]:

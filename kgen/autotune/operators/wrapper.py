@@ -48,7 +48,7 @@ def wrapper(*, settings: Callable[[], Any] | None = None) -> Callable[[F], F]:
                 if replay := replays.get(key):
                     run, constants = replay
                     return run(values + constants)
-            if key is None or key in replays:
+            if key is None:
                 return function(*args, **kwargs)
             return replays.learn(key, values, partial(function, *args, **kwargs))
 

@@ -118,7 +118,10 @@ OPERATIONS = {
         lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
     ),
     "fmod": Operation(
-        "maths.fmod({0}, {1})", torch.fmod, lambda g, y, a, b: (g, -g * apply("trunc", a / b)), is_step=True
+        "maths.fmod({0}, {1})",
+        torch.fmod,
+        lambda g, y, a, b: (g, -g * apply("trunc", apply("div_rn", a, b))),
+        is_step=True,
     ),
     "quotient": Operation("{0} // {1}", lambda a, b: torch.div(a, b, rounding_mode="trunc")),
     "floor": _staircase("tl.floor({0})", torch.floor),

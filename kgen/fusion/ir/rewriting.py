@@ -66,6 +66,14 @@ class _Term(NamedTuple):
     factors: tuple[Node, ...]
 
 
+def _is_stable(terms: list[_Term], parted: list[list[_Term]]) -> bool:
+    """sum(a) - sum(b) cancels where both are huge, as masked logits are. Not so if softmax(a) weighs them both."""
+    if len(parted) != 1:
+        return not parted
+    centred = {shifted(factor) for term in parted[0] for factor in term.factors} - {None}
+    return any(all(scores in map(exponentiated, term.factors) for term in terms) for scores in centred)
+
+
 def _with_sums_expanded(graph: Graph) -> Graph:
     """Takes a row's statistics out of a sum that waits for them, if that saves a pass. With d = x - max(x), entropy is
 
@@ -73,7 +81,7 @@ def _with_sums_expanded(graph: Graph) -> Graph:
 
     and each sum on the right merges as a softmax's does.
     """
-    passes = Passes()
+    passes, parted = Passes(), list[list[_Term]]()
 
     def terms_of(node: Node, depth: int) -> list[_Term] | None:
         if not graph.varies_in_row(node):
@@ -92,6 +100,7 @@ def _with_sums_expanded(graph: Graph) -> Graph:
             found = [_Term(a.coefficient * b.coefficient, a.factors + b.factors) for a in left for b in right]
         elif any(shifted(factor) or exponentiated(factor) for term in left + right for factor in term.factors):
             found = left + [_Term(-term.coefficient, term.factors) if node.op == "sub" else term for term in right]
+            parted.extend([found] * all(map(graph.varies_in_row, node.args)))
         else:
             return None  # sum(x - mean) would cancel far worse as sum(x) - n * mean
         return found if len(found) <= MOST_TERMS else None
@@ -104,11 +113,12 @@ def _with_sums_expanded(graph: Graph) -> Graph:
         if node.op != "sum" or node.kind != "float" or not (depth := passes.depth(node.args[0])):
             return node
         coefficients: dict[Node, Node] = {}
-        for coefficient, factors in terms_of(node.args[0], depth) or ():
+        parted.clear()
+        if not (terms := terms_of(node.args[0], depth)) or not _is_stable(terms, parted):
+            return node
+        for coefficient, factors in terms:
             total = apply("sum", reduce(Node.__mul__, factors, constant(1)))
             coefficients[total] = coefficients[total] + coefficient if total in coefficients else coefficient
-        if not coefficients:
-            return node
         expanded = reduce(Node.__add__, (total * coefficient for total, coefficient in coefficients.items()))
         return expanded if passes.depth(expanded) < passes.depth(node) else node
 

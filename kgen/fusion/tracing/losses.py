@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from kgen.fusion.tracing.errors import Refusal
 from kgen.fusion.tracing.functions import FUNCTIONS, traces
-from kgen.fusion.tracing.pointwise import is_literally
 from kgen.fusion.tracing.symbols import Symbol
 
 
@@ -28,8 +27,8 @@ def _nll_loss(
         raise Refusal("""pass reduction="none", and reduce the result outside the function""")
     classes, is_kept = min(1, len(input.dims) - 1), target != ignore_index
     picked = input.gather(classes, target.where(is_kept, 0).unsqueeze(classes)).squeeze(classes)
-    if not is_literally(smoothing, 0):
-        picked = picked.lerp(input.mean(classes), smoothing)
+    if smoothing != 0:
+        picked = picked * (1 - smoothing) + input.mean(classes) * smoothing
     return _loss(torch.where(is_kept, -picked, 0), "none", **others)
 
 
@@ -45,7 +44,7 @@ def _cross_entropy(
     log_probabilities: Any = input.log_softmax(classes := min(1, len(input.dims) - 1))
     if not target.declared.is_floating_point:
         return _nll_loss(log_probabilities, target, ignore_index, reduction, label_smoothing, **others)
-    if not is_literally(label_smoothing, 0):
+    if label_smoothing != 0:
         target = target * (1 - label_smoothing) + label_smoothing / input.size(classes)  # type: ignore[assignment]
     return _loss(-(log_probabilities * target).sum(classes), reduction, **others)
 

@@ -82,7 +82,6 @@ FUNCTIONS |= {
     "isposinf": lambda input: input == math.inf,
     "isneginf": lambda input: input == -math.inf,
     "isfinite": lambda input: input.abs() < math.inf,
-    "lerp": lambda input, end, weight: input + weight * (end - input),
     "addcmul": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 * tensor2,
     "addcdiv": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2,
     "ndtr": lambda input: 0.5 * torch.erfc(input * -math.sqrt(0.5)),
@@ -163,10 +162,12 @@ def _pow(input: Any, exponent: Any) -> Any:
     if exponent in (0.5, -0.5):
         return input.sqrt() if exponent > 0 else input.rsqrt()
     base = input if isinstance(exponent, Integral) else as_float(input)
-    if not abs(exponent) <= MOST_MULTIPLICATIONS or exponent != int(exponent):
+    if exponent == 0 and not base.declared.is_floating_point:
+        return torch.ones_like(base)
+    if not 0 < abs(exponent) <= MOST_MULTIPLICATIONS or exponent != int(exponent):
         return elementwise("pow", base, exponent, floats=True)
-    if exponent <= 0:
-        return torch.ones_like(base) if exponent == 0 else 1 / _pow(base, -exponent)
+    if exponent < 0:
+        return 1 / _pow(base, -exponent)
     if exponent == 1:
         return base.clone()
     root = _pow(base, exponent // 2)
@@ -210,9 +211,16 @@ def _nan_to_num(input: Symbol, nan: Any = 0.0, posinf: Any = None, neginf: Any =
     if not input.declared.is_floating_point:
         return input.clone()
     largest = torch.finfo(input.declared).max
-    finite = torch.where(input == math.inf, largest if posinf is None else posinf, input)
-    finite = torch.where(input == -math.inf, -largest if neginf is None else neginf, finite)
+    finite = torch.where(input > largest, largest if posinf is None else posinf, input)
+    finite = torch.where(input < -largest, -largest if neginf is None else neginf, finite)
     return torch.where(input != input, 0.0 if nan is None else nan, finite)
+
+
+@traces()
+def _lerp(input: Symbol, end: Any, weight: Any) -> Any:
+    """From the nearer end, so that both ends are exact."""
+    share: Any = weight if isinstance(weight, Symbol) else input.new_tensor(weight, dtype=torch.float32)
+    return torch.where(share < 0.5, input + weight * (end - input), end - (1 - weight) * (end - input))
 
 
 @traces()

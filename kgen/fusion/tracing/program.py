@@ -15,12 +15,13 @@ import torch
 from kgen.runtime.source import executed
 
 _VARIABLE = re.compile(r"\bv\d+\b")
+_TYPE_CHECK = "type"
 
 
 class _Statement(NamedTuple):
     text: str
     owner: str | None
-    """It is left out unless this variable is used. None is always kept."""
+    """It is left out unless this variable is used. A check, which has None or _TYPE_CHECK, is always kept."""
 
 
 class Program:
@@ -38,8 +39,10 @@ class Program:
             self._statements.append(_Statement(f"{variable} = {expression}", variable))
         return self._variables[expression]
 
-    def require(self, condition: str, *, if_used: str | None = None) -> None:
-        if (statement := _Statement(f"if not ({condition}): return None", if_used)) not in self._statements:
+    def require(self, condition: str, *, of_type: bool = False) -> None:
+        if (
+            statement := _Statement(f"if not ({condition}): return None", _TYPE_CHECK if of_type else None)
+        ) not in self._statements:
             self._statements.append(statement)
 
     def constant(self, value: Any) -> str:
@@ -52,13 +55,13 @@ class Program:
     def text_of(self, value: Any) -> str:
         if isinstance(value, Traced):
             return value._variable
-        if type(value) in (tuple, list):
+        if isinstance(value, tuple | list):
             elements = "".join(f"{self.text_of(element)}, " for element in value)
-            return f"({elements})" if type(value) is tuple else f"[{elements}]"
+            return f"({elements})" if isinstance(value, tuple) else f"[{elements}]"
         return self.constant(value)
 
-    def used_by(self, results: Sequence[str]) -> set[str]:
-        used = {*_VARIABLE.findall(" ".join(results))}
+    def used_by(self, results: Sequence[str], with_types: bool = True) -> set[str]:
+        used = {*_VARIABLE.findall(" ".join(results)), *[_TYPE_CHECK] * with_types}
         for text, owner in reversed(self._statements):
             if owner is None or owner in used:
                 used.update(_VARIABLE.findall(text))
@@ -89,15 +92,14 @@ class Traced:
         """So that torch's argument parser takes it for any type. The tracer gets the call first."""
         return NotImplemented
 
-    def __repr__(self) -> str:
-        return repr(self._value)
-
 
 def concrete(value: Any) -> Any:
     """As it is in the traced call, with no promise for later calls."""
     if isinstance(value, Traced):
         return value._value
-    return type(value)(map(concrete, value)) if type(value) in (tuple, list) else value
+    if type(value) is list:
+        return [*map(concrete, value)]
+    return getattr(value, "_make", tuple)(map(concrete, value)) if isinstance(value, tuple) else value
 
 
 def _arithmetic(function: Callable[..., Any], template: str) -> tuple[Any, Any]:
@@ -156,7 +158,18 @@ class Number(Traced):
         return self != 0
 
     def __format__(self, spec: str) -> str:
-        return format(self._value, spec)
+        return format(self._chosen(), spec)
+
+    def __repr__(self) -> str:
+        return repr(self._chosen())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._value, name):
+            raise AttributeError(f"{type(self._value).__name__!r} object has no attribute {name!r}")
+        return getattr(self._chosen(), name)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
 
     def __neg__(self) -> Any:
         return self * -1
@@ -180,6 +193,7 @@ class Number(Traced):
     __pow__, __rpow__ = _arithmetic(operator.pow, "{} ** {}")
     __lshift__, __rlshift__ = _arithmetic(operator.lshift, "{} << {}")
     __rshift__, __rrshift__ = _arithmetic(operator.rshift, "{} >> {}")
+    __and__, __rand__ = _arithmetic(operator.and_, "{} & {}")
     __eq__, __ne__ = _comparison(operator.eq, "=="), _comparison(operator.ne, "!=")
     __lt__, __le__ = _comparison(operator.lt, "<"), _comparison(operator.le, "<=")
     __gt__, __ge__ = _comparison(operator.gt, ">"), _comparison(operator.ge, ">=")

@@ -1,7 +1,7 @@
 """torch's reductions, and the norms that are made of them."""
 
 import math
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,35 +45,27 @@ def _extreme(sign: int, input: Symbol, dim: Any = None, keepdim: bool = False, o
     return found if x is input else cast(found, torch.bool)
 
 
-class Extremes:
-    """What `max` and `min` give along a dimension. The first extreme alone gets the gradient, unlike with `amax`."""
-
-    def __init__(self, sign: int, input: Symbol, dim: Any, keepdim: bool) -> None:
-        self._x, self._rows, self._sign = input, Rows(input, dim, keepdim), sign
-        self.values = _extreme(sign, input, dim, keepdim, "first_max")
-
-    @cached_property
-    def indices(self) -> Symbol:
-        values = node_of(self._x.tracer, self._x, "float" if self._x.declared.is_floating_point else "int")
-        if len(self._rows.axes) > 1:
-            raise Refusal("it needs a dim")
-        return self._rows.result(self._rows.in_row(argmax(values if self._sign > 0 else -values), 0), torch.int64)
-
-    def __getitem__(self, place: int) -> Symbol:
-        return getattr(self, ("values", "indices")[place])
-
-    def __len__(self) -> int:
-        return 2
+def _with_indices(sign: int, input: Symbol, dim: Any = None, keepdim: bool = False) -> Any:
+    """`max` or `min` along a dimension. The first extreme alone gets the gradient, unlike with `amax`."""
+    values = _extreme(sign, input, dim, keepdim, "first_max")
+    rows, node = (
+        Rows(input, dim, keepdim),
+        node_of(input.tracer, input, "float" if input.is_floating_point() else "int"),
+    )
+    if len(rows.axes) > 1:
+        raise Refusal("it needs a dim")
+    indices = rows.result(rows.in_row(argmax(node if sign > 0 else -node), 0), torch.int64)
+    return (torch.return_types.max if sign > 0 else torch.return_types.min)((values, indices))
 
 
 def _max(sign: int, input: Symbol, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
     if isinstance(other := dim if other is None else other, Symbol):
         return torch.maximum(input, other) if sign > 0 else torch.minimum(input, other)
-    return _extreme(sign, input) if dim is None else Extremes(sign, input, dim, keepdim)
+    return _extreme(sign, input) if dim is None else _with_indices(sign, input, dim, keepdim)
 
 
 def _argmax(sign: int, input: Symbol, dim: Any = None, keepdim: bool = False) -> Symbol:
-    return Extremes(sign, input, dim, keepdim).indices
+    return _with_indices(sign, input, dim, keepdim).indices
 
 
 for _name, _sign in ("max", 1), ("min", -1):

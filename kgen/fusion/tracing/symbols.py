@@ -26,8 +26,9 @@ class Owner(Protocol):
     def number(self, number: Number, kind: Kind) -> Node: ...
     def note_shape(self, dims: Dims) -> None: ...
     def note_reduction(self, dims: Dims, axes: Sequence[Axis]) -> None: ...
-    def setting(self, function: Callable[..., Any], *args: Any) -> Any: ...
+    def setting(self, function: Callable[[], Any]) -> Any: ...
     def of_first_tensor(self, attribute: str) -> Any: ...
+    def type_of(self, tensor: "Symbol") -> type: ...
     def trace_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
 
 
@@ -46,6 +47,7 @@ class Symbol(Tensor):
     memory: Storage
     dims: Dims
     declared: torch.dtype
+    is_detached = False
     is_dense: bool
     """Torch would make it contiguous, whatever the order of the inputs."""
 
@@ -56,7 +58,16 @@ class Symbol(Tensor):
 
     @property
     def node(self) -> Node:
-        return self.memory.node
+        return detached(self.memory.node) if self.is_detached else self.memory.node
+
+    @property
+    def _is_param(self) -> bool:  # type: ignore[override]
+        """What `isinstance(x, nn.Parameter)` asks."""
+        return self.tracer.type_of(self) is torch.nn.Parameter
+
+
+def detached(node: Node) -> Node:
+    return node if node.op in ("detach", "constant") or node.kind != "float" else apply("detach", node)
 
 
 def symbol(tracer: Owner, node: Node | Storage, dims: Dims, dtype: torch.dtype, is_dense: bool = False) -> Symbol:
@@ -72,12 +83,15 @@ def like(x: Symbol, node: Node, dtype: torch.dtype | None = None) -> Symbol:
     return symbol(x.tracer, node, x.dims, dtype or x.declared, x.is_dense)
 
 
-def view(x: Symbol, dims: Sequence[Axis | None]) -> Symbol:
-    return symbol(x.tracer, x.memory, tuple(dims), x.declared, x.is_dense and roots(dims) == roots(x.dims))
+def view(x: Symbol, dims: Sequence[Axis | None], *, detach: bool = False) -> Symbol:
+    new = symbol(x.tracer, x.memory, tuple(dims), x.declared, x.is_dense and roots(dims) == roots(x.dims))
+    new.is_detached = detach or x.is_detached
+    return new
 
 
 def dense(x: Symbol) -> Symbol:
-    return symbol(x.tracer, x.memory, x.dims, x.declared, is_dense=True)
+    (new := view(x, x.dims)).is_dense = True
+    return new
 
 
 def checked(dtype: Any) -> torch.dtype:
@@ -145,22 +159,36 @@ def elementwise(op: str, *operands: Any, floats: bool = False) -> Symbol:
     return result_of(operands, node, dtype)
 
 
+def _is_rounded(operand: Any) -> bool:
+    node = getattr(operand, "node", None) if isinstance(operand, Symbol) else None
+    while node and node.op in ("abs", "neg", "detach"):
+        node = node.args[0]
+    return node is not None and node.op in ("input", "to_half")
+
+
 def comparison(op: str, left: Any, right: Any) -> Symbol:
     dtype = promoted(tracer := tracer_of(operands := (left, right)), operands)
     nodes = [node_of(tracer, one, "float" if dtype.is_floating_point else "int") for one in operands]
-    if dtype in HALVES and not isinstance(right, Symbol):  # as in torch, a bfloat16 0.1 equals 0.1
-        nodes[1] = apply("to_half", nodes[1], value=dtype)
+    # As in torch, a bfloat16 0.1 equals 0.1. What was computed in float32 is compared in float32.
+    if dtype in HALVES and any(_is_rounded(one) and one.declared == dtype for one in operands):
+        is_wider = [getattr(one, "declared", None) != dtype for one in operands]
+        nodes = [
+            apply("to_half", one, value=dtype) if wider else one for one, wider in zip(nodes, is_wider, strict=True)
+        ]
     return result_of(operands, compare(op, *nodes), torch.bool)
 
 
 def cast(x: Symbol, dtype: Any) -> Symbol:
     """It rounds, even if torch would have had that dtype already."""
-    if (dtype := checked(dtype)) == x.declared and (dtype not in HALVES or x.node.op in ("input", "to_half")):
+    if (dtype := checked(dtype)) == x.declared and (dtype not in HALVES or _is_rounded(x)):
         return x
     node = node_of(x.tracer, x, kind_of(dtype))
     if dtype in HALVES or (node.kind == "int" and dtype != torch.int64):
         node = apply("to_half" if dtype in HALVES else "to_int", node, value=dtype)
-    return like(x, node, dtype)
+    result = like(x, node, dtype)
+    if dtype == x.declared:  # in torch they would be one tensor
+        x.memory.is_writable = result.memory.is_writable = False
+    return result
 
 
 def declared_as(x: Symbol, dtype: torch.dtype) -> Symbol:

@@ -29,14 +29,18 @@ from kgen.fusion.tracing.axes import (
 )
 from kgen.fusion.tracing.errors import Refusal, unsupported, users_frame, users_line
 from kgen.fusion.tracing.functions import FUNCTIONS
-from kgen.fusion.tracing.outside import Outside, Reader
+from kgen.fusion.tracing.outside import Outside
 from kgen.fusion.tracing.program import Number, Program, concrete
-from kgen.fusion.tracing.symbols import HALVES, Storage, Symbol, checked, declared_as, promoted, symbol
+from kgen.fusion.tracing.reader import Reader
+from kgen.fusion.tracing.symbols import HALVES, Storage, Symbol, checked, declared_as, detached, promoted, symbol, view
 from kgen.runtime import compat
 from kgen.runtime.source import digest
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor"
+_FACTORIES = {"tensor": "new_tensor", "as_tensor": "new_tensor"} | {
+    name: f"new_{name}" for name in ("zeros", "ones", "full")
+}
 _NO_MATHS = {"_set_grad_enabled", "device"}
 
 
@@ -56,6 +60,16 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
                 return Tracer(units).run(function, args, kwargs)
         except FoundUnits as found:
             units |= found.members
+
+
+def _without_gradient(result: Any, args: Sequence[Any]) -> Any:
+    def cut(tensor: Symbol) -> Symbol:
+        if any(tensor.memory is one.memory for one in args if isinstance(one, Symbol)):
+            return tensor if tensor is args[0] else view(tensor, tensor.dims, detach=True)
+        tensor.memory.node = detached(tensor.node)
+        return tensor
+
+    return pytree.tree_map_only(Symbol, cut, result)
 
 
 class Tracer(TorchFunctionMode):
@@ -101,7 +115,7 @@ class Tracer(TorchFunctionMode):
 
     def _tensor(self, value: Tensor, variable: str, label: str) -> Symbol:
         if isinstance(value, Symbol):
-            raise unsupported(f"`{label}`", "a property computed it; call a method instead")
+            raise unsupported(f"`{label}`", "it was computed where kgen cannot follow")
         program, name = self._program, self._input_name(label)
         with torch._C.DisableTorchFunction():
             if value.is_nested or value.layout is not torch.strided:
@@ -128,7 +142,17 @@ class Tracer(TorchFunctionMode):
             self._numbers[expression] = Input(self._input_name(label), dtype, None)
         return self._numbers[expression].node
 
-    def setting(self, function: Callable[..., Any], *args: Any) -> Any:
+    def type_of(self, tensor: Symbol) -> type:
+        for value, variable, stand_in in self._tensors.values():
+            if stand_in is tensor:
+                is_parameter = isinstance(value, torch.nn.Parameter)
+                self._program.require(
+                    f"isinstance({variable}, {self._program.constant(torch.nn.Parameter)}) == {is_parameter}"
+                )
+                return torch.nn.Parameter if is_parameter else Tensor
+        return Tensor
+
+    def setting(self, function: Callable[[], Any]) -> Any:
         self._program.require(f"{self._program.constant(function)}() == {self._program.constant(value := function())}")
         return value
 
@@ -155,12 +179,13 @@ class Tracer(TorchFunctionMode):
             args = args[1], args[0], *args[2:]
         if self._operation:
             return self._apply(name, args, kwargs)
+        self._reader.check_is_copied(users_frame())
         self._operation = name
         self._name_variables()
         try:
             with compat.without_function_mode(self):
                 result = self._apply(name, *pytree.tree_map(self._checked, ([*args], kwargs)))
-                return result if torch.is_grad_enabled() else pytree.tree_map_only(Symbol, Tensor.detach, result)
+                return result if torch.is_grad_enabled() else _without_gradient(result, args)
         except Refusal as refusal:
             raise unsupported(f"`{name}`" + " like this" * bool(str(refusal)), str(refusal)) from None
         except (ValueError, IndexError, RuntimeError) as error:
@@ -173,6 +198,8 @@ class Tracer(TorchFunctionMode):
             return [*value] if isinstance(value._value, list) else value._value
         if isinstance(value, Symbol):
             checked(value.declared)
+        elif isinstance(value, tuple):  # a shape
+            return tuple(value)
         elif isinstance(value, Tensor):
             raise Refusal("it gets a tensor that kgen cannot find again at the next call; pass that as an argument")
         return value
@@ -188,9 +215,10 @@ class Tracer(TorchFunctionMode):
             if (name := name.strip("_"))[1:] in _OPERATORS.split() and name[0] in "ri":
                 args, in_place, name = args[::-1] if name[0] == "r" else args, name[0] == "i", name[1:]
         name = name.strip("_")
-        if name in ("tensor", "as_tensor", "scalar_tensor") and isinstance(args[0], Real):
-            first = next(iter(self._tensors.values()))[2]
-            return first.new_tensor(*args, **{**options, "dtype": options.get("dtype") or promoted(self, args[:1])})
+        if name in _FACTORIES and (name in ("zeros", "ones", "full") or isinstance(args[0], Real)):
+            numbers = [args[-1] if name == "full" else 0.0 if name in ("zeros", "ones") else args[0]]
+            options["dtype"] = options.get("dtype") or promoted(self, numbers)
+            name, args = _FACTORIES[name], (next(iter(self._tensors.values()))[2], *args)
         if not (handler := FUNCTIONS.get(name) or FUNCTIONS.get(re.sub("^(special|linalg)_", "", name))):
             raise Refusal
         if not in_place:
@@ -214,7 +242,10 @@ class Tracer(TorchFunctionMode):
         return [declared_as(one, torch.float32) if half else one for one, half in zip(args, halves, strict=True)]
 
     def _written(self, target: Symbol, result: Symbol) -> Symbol:
-        if not target.memory.is_writable or not torch.is_grad_enabled():
+        is_unseen = target.is_detached or not torch.is_grad_enabled()
+        if is_unseen and detached(target.memory.node) is not target.memory.node:
+            raise Refusal("it would change a tensor behind autograd's back; leave the result in a new tensor")
+        if not target.memory.is_writable:
             raise Refusal("it would write to an input, or to memory that is shared; leave the result in a new tensor")
         if result.memory is target.memory:
             target.dims = result.dims
@@ -223,7 +254,7 @@ class Tracer(TorchFunctionMode):
             raise ValueError(f"the result's shape {list(result.shape)} is not the tensor's {list(target.shape)}")
         elif result.node.kind != target.node.kind:
             raise ValueError(f"the result is {result.declared}, and the tensor {target.declared}")
-        target.memory.node = result.node
+        target.memory.node = detached(result.node) if is_unseen else result.node
         return target
 
     def note_shape(self, dims: Dims) -> None:
@@ -240,10 +271,7 @@ class Tracer(TorchFunctionMode):
     # The graph.
 
     def _finished(self, result: Any) -> Trace:
-        is_pair = isinstance(result, reductions.Extremes)
-        results, structure = pytree.tree_flatten(
-            torch.return_types.max((result.values, result.indices)) if is_pair else result
-        )
+        results, structure = pytree.tree_flatten(result)
         if not results or not all(isinstance(one, Symbol) for one in results):
             raise unsupported(f"returning {result!r}", "a fused function returns one or more tensors")
         used = {*in_order(one.node for one in results)}

@@ -11,7 +11,7 @@ from kgen.fusion.tracing.axes import Axis, broadcast, must_be_units, reshaped, s
 from kgen.fusion.tracing.errors import Refusal
 from kgen.fusion.tracing.functions import FUNCTIONS, traces
 from kgen.fusion.tracing.program import Number, concrete, fixed
-from kgen.fusion.tracing.symbols import Owner, Symbol, cast, checked, dense, dim_of, like, node_of, symbol, view
+from kgen.fusion.tracing.symbols import HALVES, Owner, Symbol, cast, checked, dense, dim_of, like, node_of, symbol, view
 
 _CASTS = "float half bfloat16 double long int short bool"
 
@@ -29,7 +29,6 @@ FUNCTIONS |= {
     "type": lambda input, dtype: cast(input, dtype),
     "type_as": lambda input, other: cast(input, other.declared),
     "clone": lambda input: like(input, input.node),
-    "contiguous": lambda input: dense(input),
     "dtype": lambda input: input.declared,
     "device": lambda input: input.tracer.of_first_tensor("device"),
     "is_cuda": lambda input: input.tracer.of_first_tensor("is_cuda"),
@@ -51,9 +50,27 @@ FUNCTIONS |= {
 }
 
 
+@traces()
+def _contiguous(input: Symbol, memory_format: torch.memory_format = torch.contiguous_format) -> Symbol:
+    if memory_format != torch.contiguous_format:
+        raise Refusal("a result is contiguous, or has the order of the largest input")
+    if not input.is_dense:  # whether torch would copy it depends on the strides
+        input.memory.is_writable = False
+    return dense(input)
+
+
+class _Size(tuple[Any, ...]):
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        return _Size(found) if isinstance(key, slice) else found
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
 @traces("size", "shape")
 def _size(input: Symbol, dim: Any = None) -> Any:
-    sizes = tuple(axis.root.number if axis else 1 for axis in input.dims)
+    sizes = _Size(axis.root.number if axis else 1 for axis in input.dims)
     return sizes if dim is None else sizes[dim_of(dim, len(sizes))]
 
 
@@ -68,21 +85,22 @@ def _check_device(tracer: Owner, device: Any) -> None:
 
 
 @traces()
-def _to(input: Symbol, *targets: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False) -> Symbol:
+def _to(
+    input: Symbol, *targets: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False, copy: bool = False
+) -> Symbol:
     for target in targets:
         if isinstance(target, Symbol | torch.dtype | type):
             dtype = getattr(target, "declared", target)
         elif not isinstance(target, bool):
             device = target
     _check_device(input.tracer, device)
-    return input if dtype is None else cast(input, dtype)
+    source = like(input, input.node) if copy else input
+    return source if dtype is None else cast(source, dtype)
 
 
 @traces("detach", "data")
 def _detach(input: Symbol) -> Symbol:
-    detached = like(input, apply("detach", input.node))
-    input.memory.is_writable = detached.memory.is_writable = False  # torch's two would share their memory
-    return detached
+    return view(input, input.dims, detach=True)
 
 
 @traces()
@@ -175,7 +193,8 @@ def _getitem(input: Symbol, key: Any) -> Symbol:
 def _full_like(input: Symbol, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Symbol:
     _check_device(input.tracer, device)
     dtype = checked(dtype or input.declared)
-    return like(input, node_of(input.tracer, fill_value, kind_of(dtype)), dtype)
+    node = node_of(input.tracer, fill_value, kind_of(dtype))
+    return like(input, apply("to_half", node, value=dtype) if dtype in HALVES else node, dtype)
 
 
 FUNCTIONS["zeros_like"] = lambda input, **options: _full_like(input, 0, **options)
@@ -185,3 +204,12 @@ FUNCTIONS["ones_like"] = lambda input, **options: _full_like(input, 1, **options
 @traces()
 def _new_tensor(input: Symbol, data: Any, *, dtype: Any = None, device: Any = None) -> Symbol:
     return _full_like(symbol(input.tracer, input.node, (), input.declared), data, dtype=dtype, device=device)
+
+
+@traces()
+def _new_full(input: Symbol, size: Any, fill_value: Any, **options: Any) -> Symbol:
+    return _expand(_new_tensor(input, fill_value, **options), size)
+
+
+FUNCTIONS["new_zeros"] = lambda input, *sizes, **options: _new_full(input, _listed(sizes), 0, **options)
+FUNCTIONS["new_ones"] = lambda input, *sizes, **options: _new_full(input, _listed(sizes), 1, **options)
