@@ -45,6 +45,18 @@ def exp(x):
 
 
 @triton.jit
+def mul_rn(a, b):
+    """A product that is rounded by itself, and never fused with an addition."""
+    if INTERPRETING:
+        product = a * b
+    else:
+        product = tl.inline_asm_elementwise(
+            "mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, is_pure=True, pack=1
+        )
+    return product
+
+
+@triton.jit
 def reciprocal(x):
     """One instruction, for an x of 1 or more."""
     if INTERPRETING:

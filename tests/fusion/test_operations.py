@@ -161,6 +161,16 @@ def test_masked_logits_do_not_cancel(fill):
     assert_same(kgen.fuse(function), randn(3, 40), randn(3, 40), randn(3, 40) > 1)
 
 
+def test_a_scaled_maximum_cancels_exactly():
+    def function(x, scale):
+        scores = x * scale
+        return scores.softmax(-1), scores - scores.amax(-1, keepdim=True) == 0
+
+    x = randn(3, 40)
+    x[0] = -1e30
+    assert_same(kgen.fuse(function), x, 0.3)
+
+
 def test_a_loss_module_with_no_smoothing_takes_a_logit_of_minus_infinity():
     loss, x = torch.nn.CrossEntropyLoss(reduction="none"), randn(3, 8)
     x[:, 3] = -math.inf
@@ -266,6 +276,17 @@ def test_a_row_of_one_value_is_shared_without_a_hang(value):
     assert ["shared"] in [ran for ran, _ in results]
     for _, found in results:
         torch.testing.assert_close(found, function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("length", [16384, 16411])
+def test_programs_that_will_not_wait_finish_unaided(length, monkeypatch):
+    def function(x):
+        return (x - x.amax(-1, keepdim=True)).square().softmax(-1)
+
+    monkeypatch.setattr("kgen.fusion.variants.PATIENCE", 0)
+    fused, x = kgen.fuse(function), randn(2, length) / 4
+    found = {ran[0]: result for ran, result in every_schedule(lambda: fused(x))}
+    torch.testing.assert_close(found["shared"], function(x), rtol=2e-5, atol=0)
 
 
 def test_a_weights_gradient_is_summed_in_float32_and_repeats():

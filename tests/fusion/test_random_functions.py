@@ -171,6 +171,7 @@ def test_a_random_function(seed):
             allowed = 3 * torch.stack(others).amax(0) + step * norms(
                 wanted.where(finite, 0).abs().clamp(min=limits.tiny)
             )
+            allowed += 2**-46  # for a gradient that cancels twice over
             assert (error <= allowed).all(), f"{(error / allowed).max():.3g} times the allowed error: {about}"
 
 

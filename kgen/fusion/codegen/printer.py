@@ -16,7 +16,14 @@ TYPES = {"float": "tl.float32", "int": "tl.int64", "bool": "tl.int1"}
 MOST_STEPS_IN_A_LINE = 5
 _FLOAT32 = torch.finfo(torch.float32)
 _TAKE_LITERALS = ("add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "where", "clamp_min", "clamp_max")
-_NOUNS = {"add": "total", "sub": "difference", "mul": "product", "div": "quotient", "div_rn": "quotient"}
+_NOUNS = {
+    "add": "total",
+    "sub": "difference",
+    "mul": "product",
+    "mul_rn": "product",
+    "div": "quotient",
+    "div_rn": "quotient",
+}
 _NOUNS |= {"where": "chosen", "to_half": "rounded", "nan_if_infinite": "row_sum", "sum": "row_sum", "length": "n"}
 _NOUNS |= dict.fromkeys(["max", "first_max", "shift"], "row_max") | {"gather": "picked", "neg": "negated"}
 

@@ -70,6 +70,7 @@ OPERATIONS = {
     "add": Operation("{0} + {1}", torch.add, lambda g, y, a, b: (g, g)),
     "sub": Operation("{0} - {1}", torch.sub, lambda g, y, a, b: (g, -g)),
     "mul": Operation("{0} * {1}", torch.mul, lambda g, y, a, b: (g * b, g * a)),
+    "mul_rn": Operation("maths.mul_rn({0}, {1})", torch.mul, lambda g, y, a, b: (g * b, g * a)),
     "div": Operation("{0} / {1}", torch.div, _of_quotient),
     "div_rn": Operation("tl.div_rn({0}, {1})", torch.div, _of_quotient),
     "neg": Operation("-1 * {0}", torch.neg, lambda g, y, x: -g),  # Triton's minus loses the sign of a zero

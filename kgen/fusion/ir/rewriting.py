@@ -15,7 +15,15 @@ _WIDEST = {"float": torch.float64, "int": torch.int64, "bool": torch.bool}
 
 
 def optimised(graph: Graph) -> Graph:
-    return with_reciprocals(_with_sums_expanded(_with_exact_quotients(_with_gathers_loaded(graph))))
+    for step in (
+        _with_gathers_loaded,
+        _with_exact_quotients,
+        _with_sums_expanded,
+        with_reciprocals,
+        _with_exact_products,
+    ):
+        graph = step(graph)
+    return graph
 
 
 def with_reciprocals(graph: Graph) -> Graph:
@@ -58,6 +66,18 @@ def _with_exact_quotients(graph: Graph) -> Graph:
     steps = [node for node in graph.nodes if node.op in OPERATIONS and OPERATIONS[node.op].is_step]
     exact = {*in_order(steps, stop=lambda node: node.op not in OPERATIONS)}
     return graph.rewritten(lambda old, node: apply("div_rn", *node.args) if old in exact and old.op == "div" else node)
+
+
+def _with_exact_products(graph: Graph) -> Graph:
+    """With x = a * b, a fused multiply-add would make x - max(x) the product's rounding error where it must be 0."""
+    exact = set()
+    for node in graph.nodes:
+        for term, other in (node.args, node.args[::-1]) if node.op in ("add", "sub") else ():
+            while term.op in ("neg", "detach"):
+                term = term.args[0]
+            if term.op == "mul" and term.kind == "float" and graph.varies_in_row(term) and term in in_order([other]):
+                exact.add(term)
+    return graph.rewritten(lambda old, node: apply("mul_rn", *node.args) if old in exact else node)
 
 
 class _Term(NamedTuple):
