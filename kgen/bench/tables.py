@@ -28,7 +28,7 @@ def times(cases: Sequence[Case]) -> Table:
             f"{case.limit:.1f}",
             f"{case.kgen:.1f}",
             *(
-                f"{case.peers[peer]:.1f}" if peer in case.peers else case.notes[peer].partition(":")[0]
+                f"{case.peers[peer]:.1f}" if peer in case.peers else case.notes.get(peer, "").partition(":")[0]
                 for peer in peers
             ),
             ratio(case.speedup),

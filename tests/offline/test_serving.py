@@ -26,7 +26,7 @@ def double(monkeypatch, tmp_path):
         twice.device_caches.clear()
         call._launchers.clear()
         made = operator("double", variant("good", blocks=(32, 64)))
-        monkeypatch.setattr(warming, "operators", lambda: {"double": made})
+        monkeypatch.setattr(warming, "operator_of_record", {"double": made}.get)
         return made
 
     return make
