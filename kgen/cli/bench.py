@@ -55,7 +55,7 @@ def bench(
     """
     if plot:
         _check_plot(plot)
-    with_fused = FUSE in operators or not (operators or imports)
+    with_fused = FUSE in operators or not (operators or imports or shapes)
     interpreting = prepare([*imports, *[FUSED_FUNCTIONS] * with_fused])
     names = [name for name in operators if name not in (MODELS, FUSE)] + (_fused_names() if FUSE in operators else [])
     with_models = _wants_models(operators, bool(shapes or dtypes or options or dim is not None), interpreting)

@@ -125,7 +125,7 @@ def make_jobs(
                 (job := Job(operator, workload)).task()
                 jobs.append(job)
                 taken |= {workload.shape, workload.dtype}
-            except (TypeError, ValueError) as refusal:
+            except (TypeError, ValueError, NotImplementedError) as refusal:
                 refusals.append((workload, refusal))
     # With no operator named, each shape and dtype is for those that take it, and one of them must.
     untaken = {*shapes, *chosen} - taken

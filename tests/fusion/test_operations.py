@@ -118,6 +118,7 @@ FORMS = {
     "factories": lambda x, y: (x + torch.zeros((), device=x.device), x * torch.full(x.shape, 2.0, device=y.device)),
     "several extremes": lambda x, y: (*x.max(-1), y.to(torch.float32, copy=True).add_(1).min(1)[:1][0]),
     "quantised": quantised,
+    "cancelled": lambda x, y: ((z := x.exp()) - z) / 3 / y,
     "cosine": cosine,
     "in place": in_place,
     "by hand": by_hand,

@@ -91,7 +91,7 @@ def test_tuning_ahead_and_from_misses_serves_a_strict_program(tmp_path):
 def test_the_benchmarks_table_has_functions_with_different_peers():
     arguments = "bench", "layer_norm.backward", "swiglu.backward", "--import", "kgen.bench.functions", "--shape", "4x32"
     table = python("-m", "kgen", *arguments).stdout
-    assert "layer_norm fp32 4x32" in table and "swiglu fp32 4x32" in table
+    assert "layer_norm bf16 4x32" in table and "swiglu bf16 4x32" in table
 
 
 @pytest.mark.parametrize(

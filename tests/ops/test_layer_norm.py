@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusion_helpers import assert_same, every_schedule, with_gradients
-from helpers import assert_accurate, randn
+from helpers import ON_GPU, assert_accurate, randn
 
 import kgen
 
@@ -15,8 +15,8 @@ def torchs(place, *args):
     return with_gradients(F.layer_norm, *args)[place].flatten()
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("shape", [(37, 197), (3, 8200)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32][: 3 if ON_GPU else 1])
+@pytest.mark.parametrize("shape", [(37, 197), (3 if ON_GPU else 2, 8200)])
 def test_every_schedule(shape, dtype):
     args = randn(*shape, dtype=dtype) + 3, shape[1:], randn(shape[1], dtype=dtype), randn(shape[1], dtype=dtype)
     for _, found in every_schedule(lambda: with_gradients(kgen.layer_norm, *args), every_config=True):

@@ -68,7 +68,7 @@ _MINIMUM = "tl.minimum({0}, {1}, tl.PropagateNan.ALL)"
 
 OPERATIONS = {
     "add": Operation("{0} + {1}", torch.add, lambda g, y, a, b: (g, g)),
-    "sub": Operation("{0} - {1}", torch.sub, lambda g, y, a, b: (g, -g)),
+    "sub": Operation("{0} - {1}", torch.sub, lambda g, y, a, b: (constant(0), None) if a is b else (g, -g)),
     "mul": Operation("{0} * {1}", torch.mul, lambda g, y, a, b: (g * b, g * a)),
     "mul_rn": Operation("maths.mul_rn({0}, {1})", torch.mul, lambda g, y, a, b: (g * b, g * a)),
     "div": Operation("{0} / {1}", torch.div, _of_quotient),

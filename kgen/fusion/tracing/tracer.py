@@ -188,6 +188,8 @@ class Tracer(TorchFunctionMode):
                 return result if torch.is_grad_enabled() else _without_gradient(result, args)
         except Refusal as refusal:
             raise unsupported(f"`{name}`" + " like this" * bool(str(refusal)), str(refusal)) from None
+        except NotImplementedError:
+            raise
         except (ValueError, IndexError, RuntimeError) as error:
             raise type(error)(f"kgen.fuse cannot trace `{name}`: {error}\n{users_line()}") from None
         finally:
@@ -197,7 +199,8 @@ class Tracer(TorchFunctionMode):
         if isinstance(value, Outside):
             return [*value] if isinstance(value._value, list) else value._value
         if isinstance(value, Symbol):
-            checked(value.declared)
+            if value.declared not in DTYPES.values():
+                raise unsupported(f"a tensor of {value.declared}", "floats must be float16, bfloat16 or float32")
         elif isinstance(value, tuple):  # a shape
             return tuple(value)
         elif isinstance(value, Tensor):

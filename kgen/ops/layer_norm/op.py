@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kgen.autotune import Buffer, Workload, wrapper
 from kgen.fusion.fused import Fused
-from kgen.ops.arguments import FLOATS, check_float, dense, number, sizes
+from kgen.ops.arguments import FLOATS, check_float, dense, number, sizes, wrap_dim
 
 WORKLOADS = [
     Workload((6, 40), torch.bfloat16),  # small enough for the interpreter
@@ -43,7 +43,8 @@ def _layer_norm(x: Tensor, dims: int, weight: Tensor | None, bias: Tensor | None
 
 
 def _arguments(workload: Workload, weight: bool = True, bias: bool = True) -> Sequence[Any]:
-    dims = len(workload.shape) - workload.dim % len(workload.shape)
+    check_float("layer_norm", workload.dtype)
+    dims = len(workload.shape) - wrap_dim(workload.dim, len(workload.shape))
     parameters = (Buffer(workload.shape[-dims:], workload.dtype) if given else None for given in (weight, bias))
     return Buffer(workload.shape, workload.dtype), dims, *parameters, 1e-5
 
