@@ -172,6 +172,12 @@ def test_a_scaled_maximum_cancels_exactly():
     assert_same(kgen.fuse(function), x, 0.3)
 
 
+def test_an_infinite_statistic_spoils_a_later_sum_as_in_torch():
+    x = randn(2, 40)
+    x[0, 0] = -math.inf
+    assert kgen.fuse(lambda x, y: (x.norm(dim=1, keepdim=True) * y).sum(1))(x, randn(2, 40)).isnan().tolist() == [1, 0]
+
+
 def test_a_loss_module_with_no_smoothing_takes_a_logit_of_minus_infinity():
     loss, x = torch.nn.CrossEntropyLoss(reduction="none"), randn(3, 8)
     x[:, 3] = -math.inf
@@ -256,7 +262,6 @@ def kl(student, teacher):
         lambda x, y: -(x.softmax(-1) * x.log_softmax(-1)).sum(-1),
         lambda x, y: -(y * x.log_softmax(-1)).sum(-1),
         lambda x, y: ((x - x.mean(-1, keepdim=True)) ** 2).mean(-1),
-        cosine,
     ],
 )
 def test_statistics_that_merge_take_one_pass_and_stay_accurate_far_from_zero(function):

@@ -88,6 +88,8 @@ class _Term(NamedTuple):
 
 def _is_stable(terms: list[_Term], parted: list[list[_Term]]) -> bool:
     """sum(a) - sum(b) cancels where both are huge, as masked logits are. Not so if softmax(a) weighs them both."""
+    if not any(shifted(factor) or exponentiated(factor) for term in terms for factor in term.factors):
+        return False  # outside a softmax a coefficient may be infinite, and inf * sum(x) is not sum(inf * x)
     if len(parted) != 1:
         return not parted
     centred = {shifted(factor) for term in parted[0] for factor in term.factors} - {None}
