@@ -15,7 +15,7 @@ from kgen.fusion.ir.nodes import REDUCTIONS
 from kgen.primitives.tiles import UNIT_STRIDE, untag
 from kgen.rows import problem as rows
 from kgen.rows.layout import Layout, arrange
-from kgen.strides import contiguous_strides
+from kgen.strides import dense_strides
 
 _LEADER = "the leader"
 
@@ -108,13 +108,8 @@ def _leading_strides(graph: Graph, values: Sequence[Any]) -> Strides:
 def _dense(axes: Axes, sizes: Sequence[int], like: Strides, dtype: torch.dtype) -> Buffer:
     """With its dimensions in memory in the order of these strides. One that has none keeps its place."""
     shape = shape_of(axes, sizes)
-    movable = [dim for dim, axis in enumerate(axes) if axis is not None and like.get(axis, 0) != 0 and shape[dim] > 1]
-    moved = dict(zip(movable, sorted(movable, key=lambda dim: -like[axes[dim]]), strict=True))
-    order = [moved.get(dim, dim) for dim in range(len(axes))]
-    if order == sorted(order):
-        return Buffer(shape, dtype)
-    strides = dict(zip(order, contiguous_strides([shape[dim] for dim in order]), strict=True))
-    return Buffer(shape, dtype, strides=tuple(strides[dim] for dim in range(len(axes))))
+    own = [0 if axis is None or size <= 1 else like.get(axis, 0) for axis, size in zip(axes, shape, strict=True)]
+    return Buffer(shape, dtype, strides=dense_strides(shape, own))
 
 
 def _arranged(graph: Graph, sizes: Sequence[int], tensors: Mapping[str, tuple[Buffer, Axes]], may_peel: bool) -> Layout:

@@ -15,16 +15,10 @@ from kgen.fusion.configs import Space
 from kgen.fusion.problem import FusedProblem, plain
 from kgen.primitives.partial_sums import Span, add_up
 from kgen.primitives.tiles import UNIT_STRIDE, tag, untag
-from kgen.rows.variants import PATIENCE
-from kgen.strides import contiguous_strides
-
-Arguments = dict[str, Any]
+from kgen.rows.variants import PATIENCE, Arguments
+from kgen.strides import ceil_div, contiguous_strides
 
 SUMMED_AT_ONCE, SUMMING_WIDTH = 4096, 32
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _blocks(arguments: Arguments) -> int:
@@ -32,7 +26,7 @@ def _blocks(arguments: Arguments) -> int:
 
 
 def _tiles(arguments: Arguments) -> int:
-    return _ceil_div(arguments["shape"].row_length(), arguments["TILE"])
+    return ceil_div(arguments["shape"].row_length(), arguments["TILE"])
 
 
 def _batch(arguments: Arguments) -> int:
@@ -41,9 +35,9 @@ def _batch(arguments: Arguments) -> int:
 
 def _groups(arguments: Arguments) -> int:
     """The fewest programs for each run of rows that need no more iterations than a full GPU would."""
-    blocks = _ceil_div(untag(arguments["shape"].rows), arguments["ROWS"])
+    blocks = ceil_div(untag(arguments["shape"].rows), arguments["ROWS"])
     that_fit = max(1, arguments["waves"] * current_gpu().sm_count // (_tiles(arguments) * _batch(arguments)))
-    return _ceil_div(blocks, _ceil_div(blocks, that_fit))
+    return ceil_div(blocks, ceil_div(blocks, that_fit))
 
 
 def _partial_sums(arguments: Arguments) -> Buffer:
@@ -144,7 +138,7 @@ def _add_up(kernel: Any, partials: Buffer, out: Buffer, dimensions: Sequence[_Di
         return Span(tag(math.prod(one.size for one in own)), tuple(tag(one.size) for one in own), tuple(strides))
 
     width, pdl = SUMMING_WIDTH if ordered[-1].out_stride else 1, _has_pdl()
-    grid = (_ceil_div(math.prod(one.size for one in kept), width),)
+    grid = (ceil_div(math.prod(one.size for one in kept), width),)
     out_strides = tuple(tag(one.out_stride) for one in kept)
     kernel[grid](
         partials, span(kept), span(summed), out, out_strides, pdl, width, SUMMED_AT_ONCE // width, launch_pdl=pdl

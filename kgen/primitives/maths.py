@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from kgen.primitives.online_softmax import LOG2_E
 from kgen.primitives.rounding import INTERPRETING
-
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class _Interpreted:

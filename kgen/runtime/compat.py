@@ -128,13 +128,18 @@ def size_hint(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
+_AUTOCAST_AS = {
+    "cross_entropy": "nll_loss",
+    "linalg_norm": "norm",
+    "normalize": "norm",
+    "softmin": "softmax",
+    "square": "pow",
+}
+
+
 def autocast_widens(function: str, device: str) -> bool:
     """Whether autocast runs this torch function in float32, if it is no matrix product."""
-    function = {"normalize": "norm", "softmin": "softmax", "square": "pow", "linalg_norm": "norm"}.get(
-        function, function
-    )
-    if function == "cross_entropy":
-        function = "nll_loss"
+    function = _AUTOCAST_AS.get(function, function)
     if function in ("addcmul", "addcdiv", "atan2"):  # autocast only makes their arguments alike
         return False
     overloads = getattr(torch.ops.aten, function).overloads() if hasattr(torch.ops.aten, function) else ()

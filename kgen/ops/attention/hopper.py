@@ -13,9 +13,10 @@ from kgen.ops.attention import configs, plain
 from kgen.ops.attention.configs import Space
 from kgen.ops.attention.descriptors import CONSUMER_ROWS, View
 from kgen.ops.attention.problems import AttentionProblem
-from kgen.ops.kernels import Arguments, ceil_div
+from kgen.ops.kernels import Arguments
 from kgen.primitives.attention.heads import padded
 from kgen.primitives.tiles import untag
+from kgen.strides import ceil_div
 
 FEWEST_QUERIES = 64
 RENAMED = {"TEAMS": "CONSUMERS", "AHEAD": "BLOCK_STAGES", "TALL": "QUERY_TILES"}

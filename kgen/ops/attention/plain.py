@@ -12,10 +12,11 @@ from kgen.ops.attention import configs
 from kgen.ops.attention.configs import MOST_PARTS, Space
 from kgen.ops.attention.layout import sharing_of
 from kgen.ops.attention.problems import AttentionProblem
-from kgen.ops.kernels import Arguments, ceil_div
+from kgen.ops.kernels import Arguments
 from kgen.primitives.attention.heads import padded
 from kgen.primitives.attention.weights import TERM_ROWS, TERMS
 from kgen.primitives.tiles import untag
+from kgen.strides import ceil_div
 from kgen.templates.kernels import kernel_of
 
 

@@ -6,11 +6,12 @@ from typing import Any
 from kgen.autotune import Variant, autotune, current_gpu, heuristics
 from kgen.ops.attention.descriptors import CONSUMER_ROWS, View
 from kgen.ops.attention.hopper import RENAMED, suits_gluon
-from kgen.ops.kernels import Arguments, ceil_div
+from kgen.ops.kernels import Arguments
 from kgen.ops.pair_attention import configs
 from kgen.ops.pair_attention.configs import Space
 from kgen.ops.pair_attention.plain import aligned, bias_matrices, pair_kernel
 from kgen.ops.pair_attention.problems import PairProblem
+from kgen.strides import ceil_div
 
 
 def _tiles(name: str, width: int, arguments: Arguments) -> Any:

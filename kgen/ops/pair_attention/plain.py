@@ -13,12 +13,13 @@ import torch
 from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
 from kgen.ops.attention.layout import Strided
 from kgen.ops.attention.plain import terms_for
-from kgen.ops.kernels import Arguments, ceil_div
+from kgen.ops.kernels import Arguments
 from kgen.ops.pair_attention import configs
 from kgen.ops.pair_attention.configs import Space
 from kgen.ops.pair_attention.problems import MOST_SHARERS, PairProblem, as_table
 from kgen.primitives.attention.scores import Rules
 from kgen.primitives.tiles import VECTOR, tag, untag
+from kgen.strides import ceil_div
 from kgen.templates.kernels import kernel_of
 
 REPACK_SIDE, MERGE_TILE = 32, 1024

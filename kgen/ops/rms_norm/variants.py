@@ -10,9 +10,10 @@ import torch
 from triton import Config
 
 from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
-from kgen.ops.kernels import Arguments, ceil_div
+from kgen.ops.kernels import Arguments
 from kgen.rows.configs import WARP, Space
 from kgen.rows.problem import RowProblem
+from kgen.strides import ceil_div
 from kgen.templates.kernels import kernel_of
 
 # x, dy, the weight and its gradient are all in registers.
