@@ -81,9 +81,9 @@ class Fused:
         workloads: Sequence[Workload] = (),
         arguments: Arguments | None = None,
         *,
-        may_replay: bool = False,
+        is_builtin: bool = False,
     ) -> None:
-        self.function, self.name, self._workloads = function, name, workloads
+        self.function, self.name, self._workloads, self._is_builtin = function, name, workloads, is_builtin
         self._arguments = arguments or partial(default_arguments, function)
         self._traces: list[Trace] = []
         run = operator_for(name).run
@@ -95,7 +95,7 @@ class Fused:
 
                 return call_in_graph(self, args, kwargs)
             found, values = self.traced(args, kwargs)
-            result = run((found.graph.text, *values), may_replay)
+            result = run((found.graph.text, *values), is_builtin)
             if found.structure is None:
                 return result
             return pytree.tree_unflatten(result if type(result) is tuple else [result], found.structure)
@@ -114,7 +114,7 @@ class Fused:
                 pass
         if not goes_to_torch(default_device()):
             compiler.start_triton()
-        new = trace(self.function, args, kwargs)
+        new = trace(self.function, args, kwargs, self._is_builtin)
         if not (values := new.read(self.function, args, kwargs)):
             raise RuntimeError(f"{self.name} branches on something that changes from one moment to the next")
         self._traces = [*self._traces[1 - MOST_TRACES :], new]

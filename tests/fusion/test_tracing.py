@@ -246,6 +246,57 @@ def test_what_could_not_be_followed_is_refused():
             kgen.fuse(function)(randn(4))
 
 
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_hooks_are_refused_while_they_are_registered(kind, monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)  # torch would leave it set
+    layer, x = nn.Tanh(), randn(4)
+    check(fused := kgen.fuse(lambda x: layer(x) * 2), x)
+    for register, message in (
+        (getattr(layer, f"register_{kind}"), "it has hooks"),
+        (getattr(nn.modules.module, f"register_module_{kind}"), "a hook is registered for all modules"),
+    ):
+        with register(lambda *args: None), pytest.raises(NotImplementedError, match=f"calling Tanh: {message}"):
+            fused(x)
+        check(fused, x)
+
+
+class Tagged(torch.Tensor):
+    def describe(self):
+        return "tagged"
+
+
+class Intercepting(Tagged):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return super().__torch_function__(torch.sin if function is torch.tanh else function, types, args, kwargs)
+
+
+class Saturating(Tagged):
+    def __rmul__(self, other):
+        return torch.mul(self, other).clamp(-1, 1)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_subclass_is_refused_if_it_changes_an_operation(compiled):
+    torch.compiler.reset()
+    fused, x = kgen.fuse(lambda x: 2 * torch.tanh(x)), randn(4)
+    whole, call = (
+        torch.compile(lambda x: fused(x), backend="eager", fullgraph=fullgraph) if compiled else fused
+        for fullgraph in (True, False)
+    )
+    for plain in x, nn.Parameter(x), x.as_subclass(Tagged):
+        torch.testing.assert_close(whole(plain).as_subclass(torch.Tensor), 2 * x.tanh())
+    for kind, name in (Intercepting, "__torch_function__"), (Saturating, "__rmul__"):
+        with pytest.raises(NotImplementedError, match=f"`x`, a {kind.__name__}: it defines `{name}`"):
+            call(x.as_subclass(kind))
+
+
+def test_layer_norm_takes_any_subclass_as_the_other_operators_do():
+    x = randn(3, 8)
+    found = kgen.layer_norm(x.as_subclass(Intercepting), 8)
+    torch.testing.assert_close(found.as_subclass(torch.Tensor), F.layer_norm(x, (8,)))
+
+
 def test_containers_in_and_out():
     @kgen.fuse
     def function(pair, options, *rest):

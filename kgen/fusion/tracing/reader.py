@@ -117,9 +117,7 @@ class Reader:
         if fused_behind(function):
             return self.call(callee.__wrapped__, args if owner is None else (callee.__self__, *args), kwargs)
         if isinstance(function, torch.nn.Module) and type(function).__call__ is torch.nn.Module.__call__:
-            self.program.require(f"not ({' or '.join(f'{callee._variable}.{hooks}' for hooks in _HOOKS)})")
-            if any(getattr(function, hooks) for hooks in _HOOKS):
-                raise unsupported(f"calling {type(function).__name__}", "it has hooks")
+            self._check_no_hooks(callee)
             return self.call(callee.forward, args, kwargs)
         if isinstance(function, partial):
             return self.call(callee.func, (*callee.args, *args), {**callee.keywords, **kwargs})
@@ -144,6 +142,16 @@ class Reader:
             name = f"a {type(owner).__name__}"
             return function(*self.write(owner, ANY_KEY, name, args), **self.write(owner, ANY_KEY, name, kwargs))
         return self._call_each_time(callee, args, kwargs)
+
+    def _check_no_hooks(self, module: Outside) -> None:
+        every_module = torch.nn.modules.module
+        for holder, variable, prefix, why in (
+            (module._value, module._variable, "", "it has hooks"),
+            (every_module, self.program.constant(every_module), "_global", "a hook is registered for all modules"),
+        ):
+            if any(getattr(holder, prefix + hooks) for hooks in _HOOKS):
+                raise unsupported(f"calling {type(module._value).__name__}", why)
+            self.program.require(f"not ({' or '.join(f'{variable}.{prefix}{hooks}' for hooks in _HOOKS)})")
 
     def _call_each_time(self, callee: Outside, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         program, function = self.program, callee._value

@@ -32,6 +32,7 @@ from kgen.fusion.tracing.functions import FUNCTIONS
 from kgen.fusion.tracing.outside import Outside
 from kgen.fusion.tracing.program import Number, Program, concrete
 from kgen.fusion.tracing.reader import Reader
+from kgen.fusion.tracing.subclasses import check_is_plain
 from kgen.fusion.tracing.symbols import HALVES, Storage, Symbol, checked, declared_as, detached, promoted, symbol, view
 from kgen.runtime import compat
 from kgen.runtime.source import digest
@@ -52,12 +53,15 @@ class Trace(NamedTuple):
     """Of the results, unless they are one tensor or a tuple of several."""
 
 
-def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
+def trace(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], is_builtin: bool = False
+) -> Trace:
+    """A built-in takes any subclass as a plain tensor, as kgen's other operators do."""
     units: set[Member] = set()
     while True:
         try:
             with compat.outside_of_modes():
-                return Tracer(units).run(function, args, kwargs)
+                return Tracer(units, is_builtin).run(function, args, kwargs)
         except FoundUnits as found:
             units |= found.members
 
@@ -73,9 +77,9 @@ def _without_gradient(result: Any, args: Sequence[Any]) -> Any:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, units: set[Member]) -> None:
+    def __init__(self, units: set[Member], is_builtin: bool) -> None:
         super().__init__()
-        self._units, self._program = units, Program()
+        self._units, self._is_builtin, self._program = units, is_builtin, Program()
         self._reader = Reader(self._program, self._tensor, self.trace_call)
         self._tensors: dict[str, tuple[Tensor, str, Symbol]] = {}
         self._numbers: dict[str, Input] = {}
@@ -122,6 +126,8 @@ class Tracer(TorchFunctionMode):
                 raise TypeError(f"{label} must be a dense tensor")
             sizes, dtype = [compat.size_hint(size) for size in value.shape], value.dtype
         program.require(f"isinstance({variable}, {program.constant(Tensor)})")
+        if not self._is_builtin:
+            check_is_plain(program, value, variable, label)
         shape, dims = program.assign(f"{variable}.shape"), list[Axis | None]()
         program.require(f"{variable}.dtype == {program.constant(dtype)} and len({shape}) == {len(sizes)}")
         for dim, size in enumerate(sizes):

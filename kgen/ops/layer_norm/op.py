@@ -49,4 +49,4 @@ def _arguments(workload: Workload, weight: bool = True, bias: bool = True) -> Se
     return Buffer(workload.shape, workload.dtype), dims, *parameters, 1e-5
 
 
-_fused = Fused(_layer_norm, "layer_norm", WORKLOADS, _arguments, may_replay=True).call
+_fused = Fused(_layer_norm, "layer_norm", WORKLOADS, _arguments, is_builtin=True).call
