@@ -18,6 +18,7 @@ from kgen.fusion.operator import FusedOperator, operator_for
 from kgen.fusion.tracing.tracer import Trace, trace
 from kgen.fusion.workloads import Arguments, Example, default_arguments
 from kgen.runtime import compat, compiler
+from kgen.runtime.compat import function_modes
 from kgen.runtime.device import default_device, goes_to_torch
 
 MOST_TRACES = 64
@@ -62,6 +63,12 @@ def _call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
 
+def _is_under_users_mode() -> bool:
+    return any(
+        type(mode).__module__.partition(".")[0] not in ("torch", "kgen") for mode in compat.function_mode_stack()
+    )
+
+
 def _name_of(function: Any) -> str:
     while isinstance(function, partial):
         function = function.func
@@ -90,6 +97,8 @@ class Fused:
 
         @wraps(function, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
+            if function_modes() and not is_builtin and _is_under_users_mode():
+                return function(*args, **kwargs)  # the mode may change any operation, and a kernel would skip it
             if is_dynamo_compiling():
                 from kgen.fusion._dynamo import call_in_graph  # importing Dynamo takes a second
 

@@ -19,6 +19,7 @@ ROCM_REFUSAL = "kgen's operators need an NVIDIA GPU, and this torch is built for
 # These are called on every launch, where torch's Python wrappers around them would show.
 deterministic: Callable[[], bool] = torch._C._get_deterministic_algorithms
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -154,6 +155,10 @@ def autocast_widens(function: str, device: str) -> bool:
 def outside_of_modes() -> AbstractContextManager[Any]:
     """Torch calls in the block are seen by no compiler, profiler or fake tensor mode."""
     return torch.utils._python_dispatch._disable_current_modes()
+
+
+def function_mode_stack() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
 
 
 @contextmanager

@@ -291,6 +291,29 @@ def test_a_subclass_is_refused_if_it_changes_an_operation(compiled):
             call(x.as_subclass(kind))
 
 
+class SineForTanh(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (torch.sin if function is torch.tanh else function)(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_users_function_mode_sees_each_operation(compiled):
+    torch.compiler.reset()
+    fused, x = kgen.fuse(lambda x: 2 * torch.tanh(x)), randn(4)
+    call = torch.compile(lambda x: fused(x), backend="eager", fullgraph=True) if compiled else fused
+    for _ in "cold", "warm":
+        with SineForTanh():
+            found = call(x)
+        torch.testing.assert_close(found, 2 * x.sin())
+        torch.testing.assert_close(call(x), 2 * x.tanh())
+
+
+def test_torchs_function_modes_keep_it_fused():
+    x = randn(4)
+    with torch.device(x.device), pytest.raises(NotImplementedError, match="`cumsum`"):
+        kgen.fuse(lambda x: x.cumsum(0))(x)
+
+
 def test_layer_norm_takes_any_subclass_as_the_other_operators_do():
     x = randn(3, 8)
     found = kgen.layer_norm(x.as_subclass(Intercepting), 8)
