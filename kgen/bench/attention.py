@@ -27,17 +27,23 @@ MATMUL_SIZE = 4096
 SCORES_AT_ONCE = 1 << 25
 
 
+def _is_forward(args: Sequence[Any]) -> bool:
+    """Both passes start with the same seven arguments and end with `deterministic`. In a backward one, dout is next."""
+    return not isinstance(args[7], Tensor)
+
+
 def _timed(make: Callable[..., Attend | None], *args: Any) -> Run | None:
-    """A forward case has seven arguments, and in a backward case dout comes next."""
     if (attend := make(*args[:5], args[6])) is None:
         return None
-    if len(args) == 7:
+    if _is_forward(args):
         return partial(attend, *args[:3])
     leaves = [tensor.detach().requires_grad_() for tensor in args[:3]]
     return lambda: (out := attend(*leaves), *torch.autograd.grad(out, leaves, args[7]))
 
 
-def _kgen(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, lengths: Tensor | None, options: Options) -> Attend:
+def _kgen(
+    deterministic: bool, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, lengths: Tensor | None, options: Options
+) -> Attend:
     return partial(
         kgen.attention,
         attn_mask=mask,
@@ -47,6 +53,7 @@ def _kgen(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, lengths: Tensor 
         window=None if options.left is None and options.right is None else (options.left, options.right),
         softcap=options.softcap,
         kv_lengths=lengths,
+        deterministic=deterministic,
     )
 
 
@@ -111,7 +118,7 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Any, options:
 def _limit(*args: Any) -> tuple[str, Run]:
     """A matmul of as many operations as the visible scores need, or a copy of as many bytes if that takes longer."""
     q, k, v = args[:3]
-    products, passes = (2, 1) if len(args) == 7 else (7, 3)
+    products, passes = (2, 1) if _is_forward(args) else (7, 3)
     scores = int(_seen(q.shape[-2], k.shape[-2], args[6], q.device).sum()) * q.shape[:2].numel()
     operations, moved = 2 * products * scores * q.shape[-1], passes * (2 * q.nbytes + k.nbytes + v.nbytes)
     if operations < RIDGE * moved:
@@ -129,13 +136,13 @@ def _last_group(tensor: Tensor, kv_heads: int) -> Tensor:
 def _exact(args: Sequence[Any]) -> list[Tensor]:
     """The output and gradients of the last group of heads in float64, by autograd, some queries at a time."""
     kv_heads, mask, lengths, options = args[1].shape[1], args[3], args[4], args[6]
-    q, k, v = (_last_group(tensor, kv_heads).double().requires_grad_(len(args) > 7) for tensor in args[:3])
+    q, k, v = (_last_group(tensor, kv_heads).double().requires_grad_(not _is_forward(args)) for tensor in args[:3])
     fixed = None if mask is None else _last_group(mask, kv_heads), None if lengths is None else lengths[-1:], None
     step, outs = max(1, SCORES_AT_ONCE // (q.shape[1] * k.shape[2])), []
     for start in range(0, q.shape[2], step):
         queries = slice(start, start + step)
         out = references.forward(Attention(q, k, v, *fixed, options), references.Region(queries=queries))[0]
-        if len(args) > 7:
+        if not _is_forward(args):
             out.backward(_last_group(args[7], kv_heads)[:, :, queries].double())
         outs.append(out.detach())
     return [torch.cat(outs, 2), *(tensor.grad for tensor in (q, k, v) if tensor.grad is not None)]
@@ -148,6 +155,11 @@ def _judge(*args: Any) -> Judge:
     return judge_by_errors(exact, partial(_last_group, kv_heads=args[1].shape[1]), args[0].dtype)
 
 
+def _is_case(workload: Workload) -> bool:
+    dtype = torch.float16 if "mask" in workload.options else torch.bfloat16
+    return workload.dtype == dtype and "deterministic" not in workload.options
+
+
 def _topic(workload: Workload) -> str:
     if "mask" in workload.options:
         return "with a mask"
@@ -158,7 +170,7 @@ def _topic(workload: Workload) -> str:
 
 def _benchmark(topic: Callable[[Workload], str]) -> Benchmark:
     def ours(*args: Any) -> Any:
-        return _timed(_kgen, *args)
+        return _timed(partial(_kgen, args[-1]), *args)
 
     backends = {
         "SDPA": None,
@@ -172,7 +184,7 @@ def _benchmark(topic: Callable[[Workload], str]) -> Benchmark:
         limit=_limit,
         peers=peers | {"Flex": Peer(partial(_timed, _flex), compiles_ahead=True)},
         judge=_judge,
-        is_case=lambda work: work.dtype == (torch.float16 if "mask" in work.options else torch.bfloat16),
+        is_case=_is_case,
         host_workload=Workload((1, 4, 4, 1, 128, 64), torch.bfloat16),
         topic=topic,
     )

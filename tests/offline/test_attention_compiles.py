@@ -22,7 +22,7 @@ def first_calls(dtype, options):
     for operator, queries, keys in (ATTENTION, 100, 100), (ATTENTION, 1, 1000), (ATTENTION_BACKWARD, 100, 100):
         args = Job(operator, Workload((2, 4, 2, queries, keys, 64), dtype, options=options)).task().args
         if operator is ATTENTION_BACKWARD:
-            args = *args[:-1], "mask" in options
+            args = *args[:-2], "mask" in options, args[-1]
         for candidate in OperatorTask(operator, args, torch.device("cpu")).candidates:
             for call in candidate.calls:
                 calls.setdefault(call.kernel.__name__, call)
@@ -47,7 +47,7 @@ def test_a_growing_cache_compiles_as_its_buckets_do(launches):
     query, buckets = torch.empty(1, 8, 1, 16, dtype=torch.float16), set()
     for length in range(480, 560):
         key, mask = torch.empty(1, 2, length, 16, dtype=torch.float16), torch.empty(1, 1, 1, length, dtype=torch.bool)
-        args = query, key, key, mask, None, None, Options(right=0, bottom_right=True)
+        args = query, key, key, mask, None, None, Options(right=0, bottom_right=True), True
         task = ATTENTION.task(args)
         task.plan(task.candidates[0])(args)
         buckets.add(task.bucket)
@@ -61,7 +61,7 @@ def test_descriptors_and_nested_pointers_are_those_of_each_call(launches):
 
     def arguments():
         tensors = [torch.empty(1, 2, 256, 16, dtype=torch.float16) for _ in range(3)]
-        return *tensors, None, torch.tensor([5]), None, Options()
+        return *tensors, None, torch.tensor([5]), None, Options(), True
 
     task = ATTENTION.task(arguments())
     plan = task.plan(next(candidate for candidate in task.candidates if candidate.variant == "hopper"))

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import kgen
 from kgen.autotune import Buffer, Workload
 from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.operator import Operator
 from kgen.ops.attention import checking
 from kgen.ops.attention.options import Options
 
@@ -241,12 +242,47 @@ def test_the_corners_of_a_large_input_are_checked_against_the_whole_result(monke
     for operator in ATTENTION, ATTENTION_BACKWARD:
         args = Job(operator, Workload((2, 4, 2, 30, 33, 8), torch.float32, options=options)).task().random_arguments()
         if operator is ATTENTION_BACKWARD:
-            args[-1] = wants_dmask
+            args[-2] = wants_dmask
         outputs = operator.reference(*args)
         parts = [(operator.expectation(cut), results) for cut, results in operator.sample(args, outputs)]
         assert [expectation.fault(results) for expectation, results in parts] == [None, None]
         outputs[0][-1, -1, -1, -1] += 0.01
         assert [bool(expectation.fault(results)) for expectation, results in parts] == [False, True]
+
+
+def test_an_unordered_backward_pass_has_its_own_bucket():
+    def task(operator, **options):
+        return Job(operator, Workload((1, 2, 9, 8), torch.float16, options=options)).task()
+
+    assert task(ATTENTION, deterministic=False).bucket == task(ATTENTION).bucket
+    ordered, unordered = task(ATTENTION_BACKWARD).problem, task(ATTENTION_BACKWARD, deterministic=False).problem
+    assert (ordered.layout, ordered.deterministic) == ("head=8", True)
+    assert (unordered.layout, unordered.deterministic) == ("head=8 unordered", False)
+    with pytest.raises(TypeError, match="deterministic must be True or False"):
+        kgen.attention(*qkv(4, 4), deterministic="no")
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_deterministic_reaches_the_backward_pass_unless_torchs_flag_is_set(untuned, monkeypatch, request, compiled):
+    def noting(operator, args):
+        tasks.append(task := plan(operator, args))
+        return task
+
+    def attend(q, k, v):
+        return kgen.attention(q, k, v, deterministic=False)
+
+    def backward_problem():
+        tasks.clear()
+        function(*leaves).sum().backward()
+        return [task.problem for task in tasks if task.operator is ATTENTION_BACKWARD][-1]
+
+    tasks, plan, leaves = [], Operator.task, [half(1, 2, 9, 8).requires_grad_() for _ in range(3)]
+    monkeypatch.setattr(Operator, "task", noting)
+    function = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
+    assert not backward_problem().deterministic
+    function(*leaves).sum().backward()  # so that there is a replay for the flag to set aside
+    request.getfixturevalue("deterministic")
+    assert backward_problem().deterministic
 
 
 BOUNDS = st.none() | st.integers(0, 80)

@@ -40,6 +40,7 @@ def attention(
     softcap: float | None = None,
     kv_lengths: Tensor | None = None,
     return_lse: bool = False,
+    deterministic: bool = True,
 ) -> Any:
     """`torch.nn.functional.scaled_dot_product_attention`, with more options.
 
@@ -49,6 +50,7 @@ def attention(
         softcap: Scores become softcap * tanh(score / softcap), before the mask.
         kv_lengths: How many keys of each batch entry are valid, as an integer tensor on the same device.
         return_lse: Also return each query's log-sum-exp, in float32.
+        deterministic: False lets the backward pass add into the query's gradient in any order, if that is faster.
     """
     bias: Any = None
     if type(attn_mask).__name__ == "CausalBias":  # of torch.nn.attention.bias: it stands for a mask, and holds none
@@ -72,7 +74,7 @@ def attention(
     query, key, value, mask, lengths = tensors
     options = gather_options(dropout_p, is_causal, scale, causal_align, window, softcap, uses_tf32(query))
     seed = Attention.draw_seed(query.device) if options.dropout_p else None
-    found = Attention(query, key, value, mask, lengths, seed, options).run()
+    found = Attention(query, key, value, mask, lengths, seed, options, flag("deterministic", deterministic)).run()
     out, lse = found["out"], found["lse"]
     if leading is not None:
         out, lse = out.view(*leading, *out.shape[-2:]), lse.view(*leading, lse.shape[-1])
@@ -100,6 +102,9 @@ class _Inputs(BuiltIn):
 
 
 class Attention(_Inputs, name="attention"):
+    # Not one of the Options, which lie in the middle of the backward op's schema. That may only grow at its end.
+    deterministic: bool = True
+
     # The first variant may run unchecked, as under torch's deterministic flag. Gluon is young, and must earn that.
     variants = [SPLIT, HOPPER, ONE_TILE, ONLINE] if GLUON_HAS_RUN else [SPLIT, ONE_TILE, ONLINE, HOPPER]
     returns = "out", "lse", "lse_rest"
@@ -121,8 +126,12 @@ class Attention(_Inputs, name="attention"):
     def backward(self, outputs: Named, grads: Named, needed: Collection[str]) -> Named:
         dout = torch.zeros_like(outputs["out"]) if grads["out"] is None else with_dense_rows(grads["out"])
         dlse = None if grads["lse"] is None else grads["lse"].contiguous()
-        found = AttentionBackward(*self, dout=dout, dlse=dlse, **outputs, wants_dmask="mask" in needed).run()
+        found = self._backward_call(outputs, dout, dlse, wants_dmask="mask" in needed).run()
         return {"query": found["dq"], "key": found["dk"], "value": found["dv"], "mask": found["dmask"]}
+
+    def _backward_call(self, outputs: Named, dout: Any, dlse: Any, *, wants_dmask: bool) -> "AttentionBackward":
+        *inputs, deterministic = self
+        return AttentionBackward(*inputs, dout, dlse, **outputs, wants_dmask=wants_dmask, deterministic=deterministic)
 
     def reference(self) -> Any:
         return references.forward(self)
@@ -145,6 +154,7 @@ class Attention(_Inputs, name="attention"):
         mask: str | None = None,
         mask_per_key: bool = False,
         kv_lengths: bool = False,
+        deterministic: bool = True,
     ) -> Self:
         """`mask` is "additive" or "boolean", and is shared by the heads. With `mask_per_key`, by the queries too."""
         if mask not in (None, "additive", "boolean"):
@@ -166,6 +176,7 @@ class Attention(_Inputs, name="attention"):
             lengths=Buffer((batch,), torch.int32) if flag("kv_lengths", kv_lengths) else None,
             seed=Buffer((), torch.int64) if options.dropout_p else None,
             options=options,
+            deterministic=flag("deterministic", deterministic),
         )
 
 
@@ -184,6 +195,7 @@ class AttentionBackward(_Inputs, name="attention.backward"):
     lse: Tensor
     lse_rest: Tensor | None
     wants_dmask: bool
+    deterministic: bool = True
 
     variants = [HOPPER_BACKWARD, ONLINE_BACKWARD] if GLUON_HAS_RUN else [ONLINE_BACKWARD, HOPPER_BACKWARD]
     returns = "dq", "dk", "dv", "dmask"
@@ -199,9 +211,10 @@ class AttentionBackward(_Inputs, name="attention.backward"):
     def describe(self, dq: Buffer, dk: Buffer, dv: Buffer, dmask: Buffer | None) -> Problem:
         heads = {"out": self.out, "dout": self.dout, "dq": dq, "dk": dk, "dv": dv}
         others = {"dlse": self.dlse, "lse": self.lse, "lse_rest": self.lse_rest, "dmask": dmask}
-        return describe_attention(
-            self, heads, others, *[name for name in ("dlse", "dmask") if others[name] is not None]
-        )
+        words = [name for name in ("dlse", "dmask") if others[name] is not None]
+        # Under torch's flag the first candidate that loads runs, so an unordered one must not be on offer at all.
+        deterministic = self.deterministic or torch.are_deterministic_algorithms_enabled()
+        return describe_attention(self, heads, others, *words, deterministic=deterministic)
 
     def reference(self) -> Any:
         return references.backward(self)
@@ -224,7 +237,7 @@ class AttentionBackward(_Inputs, name="attention.backward"):
     def from_workload(cls, workload: Workload, **options: Any) -> Self:
         forward = Attention.from_workload(workload, **options)
         outputs: Any = dict(zip(forward.returns, forward.outputs(), strict=True))
-        return cls(*forward, dout=replace(outputs["out"]), dlse=None, **outputs, wants_dmask=False)
+        return cls(*forward._backward_call(outputs, replace(outputs["out"]), None, wants_dmask=False))
 
 
 class _BackwardPart(AttentionBackward):

@@ -31,6 +31,8 @@ class AttentionProblem(Problem):
     others: Mapping[str, Buffer | None]
     shape: Sizes
     rules: Rules
+    deterministic: bool = True
+    """False lets a backward variant add into dQ in any order."""
 
     @property
     def groups(self) -> int:
@@ -70,7 +72,7 @@ def _check(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, lengt
 
 
 def describe_attention(
-    call: Any, per_head: Mapping[str, Any], others: Mapping[str, Any], *words: str
+    call: Any, per_head: Mapping[str, Any], others: Mapping[str, Any], *words: str, deterministic: bool = True
 ) -> AttentionProblem:
     """`per_head` has the further tensors that are [*batch, heads, rows, columns]. `words` end the layout."""
     query, key, value, mask, lengths, seed, options, *_ = call
@@ -113,11 +115,12 @@ def describe_attention(
     return AttentionProblem(
         dtype=query.dtype,
         sizes=sizes,
-        layout=" ".join([_layout(shape, rules, tensors, strided_mask), *words]),
+        layout=" ".join([_layout(shape, rules, tensors, strided_mask), *words, *["unordered"] * (not deterministic)]),
         tensors=tensors,
         others=others,
         shape=shape,
         rules=rules,
+        deterministic=deterministic,
     )
 
 

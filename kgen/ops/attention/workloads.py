@@ -10,7 +10,7 @@ import torch
 from kgen.autotune import Workload
 from kgen.ops.attention.shapes import arrange
 
-CAUSAL = {"is_causal": True}
+CAUSAL, UNORDERED = {"is_causal": True}, {"deterministic": False}
 Case = tuple[tuple[int, ...], dict[str, Any]]
 
 # Small enough for the interpreter.
@@ -40,7 +40,7 @@ def _in_halves(cases: list[Case]) -> list[Workload]:
 
 
 FORWARD = _in_halves(SMALL + PREFILL + BEYOND_SDPA + DECODING + STATIC_CACHE)
-BACKWARD = _in_halves(SMALL + PREFILL + BEYOND_SDPA)
+BACKWARD = _in_halves(SMALL + PREFILL + BEYOND_SDPA + [(shape, options | UNORDERED) for shape, options in PREFILL])
 
 
 _EVERYTHING = {"window": (90, 2), "causal_align": "bottom_right", "softcap": 9.0, "dropout_p": 0.1, "kv_lengths": True}
