@@ -155,6 +155,7 @@ class Attention(_Inputs, name="attention"):
         mask_per_key: bool = False,
         kv_lengths: bool = False,
         deterministic: bool = True,
+        layout: str = "contiguous",
     ) -> Self:
         """`mask` is "additive" or "boolean", and is shared by the heads. With `mask_per_key`, by the queries too."""
         if mask not in (None, "additive", "boolean"):
@@ -169,9 +170,9 @@ class Attention(_Inputs, name="attention"):
             (keys, keys, 0, 1) if mask_per_key else None,
         )
         return cls(
-            query=Buffer(query, dtype),
-            key=Buffer(key, dtype),
-            value=Buffer(key, dtype),
+            query=workloads.heads_of(query, dtype, layout),
+            key=workloads.heads_of(key, dtype, layout),
+            value=workloads.heads_of(key, dtype, layout),
             mask=None if mask is None else Buffer((batch, 1, queries, keys), mask_dtype, strides=mask_strides),
             lengths=Buffer((batch,), torch.int32) if flag("kv_lengths", kv_lengths) else None,
             seed=Buffer((), torch.int64) if options.dropout_p else None,

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from kgen.autotune import Workload
+from kgen.autotune import Buffer, Workload
+from kgen.ops.arguments import choice
 from kgen.ops.attention.shapes import arrange
+from kgen.strides import contiguous_strides
 
 CAUSAL, UNORDERED = {"is_causal": True}, {"deterministic": False}
 Case = tuple[tuple[int, ...], dict[str, Any]]
@@ -66,3 +68,12 @@ def shapes_of(workload: Workload) -> tuple[tuple[int, ...], tuple[int, ...]]:
     query, key = (batch, heads, queries, size), (batch, kv_heads, keys, size)
     arrange(query, key, key, enable_gqa=True)  # for its errors
     return query, key
+
+
+def heads_of(shape: tuple[int, ...], dtype: torch.dtype, layout: str) -> Buffer:
+    """`transposed` is [batch, tokens, heads, size] in memory, as a projection gives it."""
+    if not choice("layout", layout, {"contiguous": False, "transposed": True}):
+        return Buffer(shape, dtype)
+    batch, heads, tokens, size = shape
+    batch_stride, token_stride, head_stride, _ = contiguous_strides((batch, tokens, heads, size))
+    return Buffer(shape, dtype, strides=(batch_stride, head_stride, token_stride, 1))

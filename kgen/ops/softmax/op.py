@@ -12,7 +12,7 @@ from kgen.autotune import Buffer, Definition, Problem, Workload, wrapper
 from kgen.dtypes import DTYPES
 from kgen.ops.arguments import HALVES, NUMBERS, dense, flag, wrap_dim, wrap_dims
 from kgen.ops.built_in import BuiltIn, Named
-from kgen.ops.softmax.workloads import EDGE_CASES, WORKLOADS
+from kgen.ops.softmax.workloads import EDGE_CASES, WORKLOADS, input_of
 from kgen.rows import describe_rows, row_variants, sample_rows
 from kgen.strides import memory_of
 
@@ -152,8 +152,8 @@ class Softmax(_RowReduction, name="softmax"):
         return sample_rows(whole, [out], [self.dim], "input", "mask")
 
     @classmethod
-    def from_workload(cls, workload: Workload) -> Self:
-        return cls(Buffer(workload.shape, workload.dtype), workload.dim)
+    def from_workload(cls, workload: Workload, *, layout: str = "contiguous") -> Self:
+        return cls(input_of(workload, layout), workload.dim)
 
 
 class _FromOutput(_RowReduction):
@@ -177,9 +177,9 @@ class _FromOutput(_RowReduction):
         return self.y.shape[self.dim] if self.y.ndim else 1
 
     @classmethod
-    def from_workload(cls, workload: Workload) -> Self:
-        shape, dtype = workload.shape, workload.dtype
-        return cls(Buffer(shape, dtype), Buffer(shape, dtype), workload.dim, dtype)
+    def from_workload(cls, workload: Workload, *, layout: str = "contiguous") -> Self:
+        """The layout is the gradient's: a forward pass's result is always contiguous."""
+        return cls(Buffer(workload.shape, workload.dtype), input_of(workload, layout), workload.dim, workload.dtype)
 
 
 class SoftmaxBackward(_FromOutput, name="softmax.backward"):
@@ -228,8 +228,8 @@ class LogSoftmax(_RowReduction, name="log_softmax"):
         return sample_rows(self, [out], [self.dim], "input")
 
     @classmethod
-    def from_workload(cls, workload: Workload) -> Self:
-        return cls(Buffer(workload.shape, workload.dtype), workload.dim)
+    def from_workload(cls, workload: Workload, *, layout: str = "contiguous") -> Self:
+        return cls(input_of(workload, layout), workload.dim)
 
 
 class LogSoftmaxBackward(_FromOutput, name="log_softmax.backward"):
@@ -275,8 +275,8 @@ class LogSumExp(_RowReduction, name="logsumexp"):
         return sample_rows(self, [out], wrap_dims(self.dim, self.input.ndim), "input")
 
     @classmethod
-    def from_workload(cls, workload: Workload) -> Self:
-        return cls(Buffer(workload.shape, workload.dtype), (workload.dim,))
+    def from_workload(cls, workload: Workload, *, layout: str = "contiguous") -> Self:
+        return cls(input_of(workload, layout), (workload.dim,))
 
 
 class LogSumExpBackward(_RowReduction, name="logsumexp.backward"):
@@ -303,6 +303,6 @@ class LogSumExpBackward(_RowReduction, name="logsumexp.backward"):
         return sample_rows(self, [out], wrap_dims(self.dim, out.ndim), "x", "dy")
 
     @classmethod
-    def from_workload(cls, workload: Workload) -> Self:
-        forward = LogSumExp.from_workload(workload)
+    def from_workload(cls, workload: Workload, *, layout: str = "contiguous") -> Self:
+        forward = LogSumExp.from_workload(workload, layout=layout)
         return cls(forward.input, forward.outputs(), forward.dim)

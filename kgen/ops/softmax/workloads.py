@@ -1,8 +1,15 @@
 """The inputs that `kgen tune` prepares for and `kgen bench` measures."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
-from kgen.autotune import Workload
+from kgen.autotune import Buffer, Workload
+from kgen.ops.arguments import choice
+from kgen.strides import contiguous_strides, dense_strides
+
+VOCABULARY_PADDING = 64
 
 # Small enough for the interpreter.
 SMALL_SHAPES = [((8, 128), -1), ((8, 300), -1), ((2, 40, 16), 1)]
@@ -39,3 +46,33 @@ WORKLOADS = [
 # Between them they reach every variant, and no size fills its tiles.
 RAGGED_SHAPES = [((2, 2051), 1), ((3, 16411), 1), ((2, 150, 24), 1), ((2100, 24), 0), ((41, 15, 3), 1)]
 EDGE_CASES = [Workload(shape, torch.bfloat16, dim) for shape, dim in RAGGED_SHAPES]
+
+
+def input_of(workload: Workload, layout: str) -> Buffer:
+    """`padded` is cut from a last dimension that was rounded up, and `sliced` is `whole[:, :-1]`."""
+    shape = workload.shape
+    if layout == "contiguous":
+        return Buffer(shape, workload.dtype)
+    strides_of = choice("layout", layout, _STRIDES)
+    if len(shape) < 2:
+        raise ValueError(f"the layout {layout} needs two dimensions or more, not {workload}")
+    return Buffer(shape, workload.dtype, strides=strides_of(shape))
+
+
+def _with_innermost(dim: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    ranks = list(range(len(shape) + 1, 1, -1))
+    ranks[dim] = 1
+    return dense_strides(shape, ranks)
+
+
+def _padded(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return contiguous_strides((*shape[:-1], (shape[-1] // VOCABULARY_PADDING + 1) * VOCABULARY_PADDING))
+
+
+_STRIDES: dict[str, Callable[[tuple[int, ...]], tuple[int, ...]]] = {
+    "contiguous": contiguous_strides,
+    "transposed": partial(_with_innermost, -2),
+    "channels_last": partial(_with_innermost, 1),
+    "padded": _padded,
+    "sliced": lambda shape: contiguous_strides((shape[0], shape[1] + 1, *shape[2:])),
+}
