@@ -27,6 +27,15 @@ PLOTS = {
     "softmax.png": ["softmax", "softmax.backward"],
 }
 
+PROJECTS = {
+    "triton": "Triton",
+    "cuequivariance_ops_torch": "cuEquivariance",
+    "flag_gems": "FlagGems",
+    "flash-attn-4": "FlashAttention-4",
+    "liger_kernel": "Liger",
+    "quack-kernels": "Quack",
+}
+
 
 def read_results(text: str) -> Results:
     fields = json.loads(text)
@@ -50,7 +59,8 @@ def markdown(table: Table) -> str:
 
 
 def machine(results: Results) -> str:
-    return f"Measured on an {results.gpu}, with {', '.join(map(' '.join, results.versions.items()))}."
+    versions = ", ".join(f"{PROJECTS.get(package, package)} {version}" for package, version in results.versions.items())
+    return f"Measured on an {results.gpu}, with {versions}."
 
 
 def means(results: Results) -> str:

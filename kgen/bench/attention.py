@@ -1,6 +1,8 @@
 """The benchmarks of attention. Its backward pass is timed with the forward one, through autograd, as in training."""
 
+import importlib
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -15,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kgen
 from kgen.autotune import Workload
-from kgen.bench.benchmark import Benchmark, Judge, Peer, Run, Verdict, compiled, copy_of, judge_by_errors
+from kgen.bench.benchmark import Benchmark, Judge, Peer, Run, Verdict, compiled, copy_of, judge_by_errors, runs_cute
 from kgen.ops.attention import references
 from kgen.ops.attention.op import Attention
 from kgen.ops.attention.options import Options
@@ -115,6 +117,25 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Any, options:
     return partial(compiled(_call_flex, q, k), score_mod=score_mod, block_mask=block_mask)
 
 
+def _flash_4(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Any, options: Options) -> Attend | None:
+    """Its diagonal is always the bottom right one, and its tensors are [batch, tokens, heads, size]."""
+    band = options.left, options.right
+    has_other_diagonal = band != (None, None) and not options.bottom_right and q.shape[-2] != k.shape[-2]
+    takes_tensors = runs_cute(q) and q.element_size() == 2 and q.shape[-1] % 8 == 0
+    if not takes_tensors or has_other_diagonal or mask is not None or options.dropout_p:
+        return None
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # its disk cache, which it reads on import
+    function = importlib.import_module("flash_attn.cute").flash_attn_func
+    is_causal = band == (None, 0)
+    given = {"causal": is_causal, "window_size": (None, None) if is_causal else band, "softcap": options.softcap or 0.0}
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, _ = function(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **given)
+        return out.transpose(1, 2)
+
+    return attend
+
+
 def _limit(*args: Any) -> tuple[str, Run]:
     """A matmul of as many operations as the visible scores need, or a copy of as many bytes if that takes longer."""
     q, k, v = args[:3]
@@ -179,6 +200,7 @@ def _benchmark(topic: Callable[[Workload], str]) -> Benchmark:
         "efficient": SDPBackend.EFFICIENT_ATTENTION,
     }
     peers = {name: Peer(partial(_timed, partial(_sdpa, backend))) for name, backend in backends.items()}
+    peers["Flash-4"] = Peer(partial(_timed, _flash_4), "flash_attn", compiles_ahead=True, distribution="flash-attn-4")
     return Benchmark(
         ours=ours,
         limit=_limit,

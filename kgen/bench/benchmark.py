@@ -1,5 +1,6 @@
 """Who runs on an operator's cases, and how their results are judged."""
 
+import importlib.metadata
 import importlib.util
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -25,9 +26,13 @@ class Peer:
     package: str = "torch"
     compiles_ahead: bool = False
     """It compiles into a disk cache, and keeps no timings, so other processes can warm it up."""
+    distribution: str | None = None
+    """Its name on PyPI, where another project has a package of the same name."""
 
     @property
     def is_installed(self) -> bool:
+        if self.distribution and not any(importlib.metadata.distributions(name=self.distribution)):
+            return False
         return importlib.util.find_spec(self.package) is not None
 
 
@@ -86,6 +91,11 @@ def copy_of(moved_bytes: int, device: torch.device) -> tuple[str, Run]:
     """A limit: it reads half of these bytes, and writes the other half."""
     source = torch.empty(moved_bytes // 2, dtype=torch.uint8, device=device)
     return "copy", partial(torch.empty_like(source).copy_, source)
+
+
+def runs_cute(tensor: Tensor) -> bool:
+    """Whether it is on a GPU that the peers written in NVIDIA's CuTe DSL are made for: Hopper or later."""
+    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) >= (9, 0)
 
 
 def judge_by_reference(operator: Operator, *args: Any) -> Judge:

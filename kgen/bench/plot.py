@@ -7,7 +7,14 @@ from matplotlib.figure import Figure
 
 from kgen.bench.results import Results, limit_names
 
-PEER_STYLES = [("s", "#E69F00"), ("^", "#009E73"), ("D", "#CC79A7"), ("v", "#777777"), ("o", "#0072B2")]
+PEER_STYLES = [
+    ("s", "#E69F00"),
+    ("^", "#009E73"),
+    ("D", "#CC79A7"),
+    ("v", "#777777"),
+    ("o", "#0072B2"),
+    ("P", "#D55E00"),
+]
 
 
 def draw(report: Results, path: Path) -> None:

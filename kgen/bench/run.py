@@ -51,7 +51,11 @@ def run_benchmark(jobs: Sequence[Job], track: Track, *, with_models: bool = Fals
     packages = [
         "torch",
         "triton",
-        *(peer.package for operator in operators for peer in benchmark_of(operator).peers.values()),
+        *(
+            peer.distribution or peer.package
+            for operator in operators
+            for peer in benchmark_of(operator).peers.values()
+        ),
     ]
     report = Results(
         gpu=identify(default_device()).name,
