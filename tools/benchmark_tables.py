@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -38,9 +39,12 @@ PROJECTS = {
 
 
 def read_results(text: str) -> Results:
+    def read(kind: Any, fields: dict[str, Any]) -> Any:
+        return kind(**fields | ({"opt_in": read(kind, inner)} if (inner := fields.get("opt_in")) else {}))
+
     fields = json.loads(text)
     lists = {"cases": Case, "summaries": Summary, "models": ModelCase}
-    return Results(**fields | {name: [kind(**one) for one in fields[name]] for name, kind in lists.items()})
+    return Results(**fields | {name: [read(kind, one) for one in fields[name]] for name, kind in lists.items()})
 
 
 def narrowed(results: Results, operators: Sequence[str]) -> Results:
@@ -67,7 +71,8 @@ def means(results: Results) -> str:
     numeric = ["cases", "vs best peer", "worst case"]
     rows = [
         (one.title, str(len(results.cases_of(one))), ratio(one.over_best_peer), ratio(one.worst_case))
-        for one in results.summaries
+        for summary in results.summaries
+        for one in filter(None, (summary, summary.opt_in))
     ]
     return markdown(Table(["operator", *numeric], rows, numeric))
 

@@ -3,8 +3,9 @@
 import importlib
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import kgen
 from kgen.autotune import Workload
 from kgen.bench.benchmark import Benchmark, Judge, Peer, Run, Verdict, compiled, copy_of, judge_by_errors, runs_cute
-from kgen.ops.attention import references
+from kgen.ops.attention import references, workloads
 from kgen.ops.attention.op import Attention
 from kgen.ops.attention.options import Options
 
@@ -182,11 +183,23 @@ def _is_case(workload: Workload) -> bool:
 
 
 def _topic(workload: Workload) -> str:
+    if workload.dtype == torch.float32:
+        return "fp32"
     if "mask" in workload.options:
         return "with a mask"
     if workload.options.keys() & {"window", "softcap"}:
         return "with a window or a softcap"
-    return "decoding" if workload.shape[-3] == 1 and len(workload.shape) == 6 else "prefill"
+    return "decoding" if _is_decoding(workload) else "prefill"
+
+
+def _is_decoding(workload: Workload) -> bool:
+    return len(workload.shape) == 6 and workload.shape[-3] == 1
+
+
+def _unordered(workload: Workload) -> Mapping[str, Any]:
+    """For prefill in a half type, unless the case itself chooses."""
+    is_plain = workload.options.keys().isdisjoint({"mask", "window", "softcap", "deterministic"})
+    return workloads.UNORDERED if is_plain and workload.dtype.itemsize == 2 and not _is_decoding(workload) else {}
 
 
 def _benchmark(topic: Callable[[Workload], str]) -> Benchmark:
@@ -208,11 +221,14 @@ def _benchmark(topic: Callable[[Workload], str]) -> Benchmark:
         judge=_judge,
         is_case=_is_case,
         host_workload=Workload((1, 4, 4, 1, 128, 64), torch.bfloat16),
+        more_cases=workloads.FLOAT32,
         topic=topic,
     )
 
 
 BENCHMARKS = {
     "attention": _benchmark(_topic),
-    "attention.backward": _benchmark(lambda workload: f"{_topic(workload)}, timed with the forward pass"),
+    "attention.backward": replace(
+        _benchmark(lambda workload: f"{_topic(workload)}, timed with the forward pass"), opt_in=_unordered
+    ),
 }

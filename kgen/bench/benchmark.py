@@ -4,7 +4,7 @@ import importlib.metadata
 import importlib.util
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -60,6 +60,10 @@ class Benchmark:
     """Which of the operator's workloads to measure unless told."""
     host_workload: Workload | None
     """So small that the GPU keeps up with the host."""
+    more_cases: Sequence[Workload] = ()
+    """To measure too, though `kgen tune` leaves them out."""
+    opt_in: Callable[[Workload], Mapping[str, Any]] = field(default=lambda workload: {})
+    """Options with which kgen is timed on the case a second time. They may change no tensor."""
     group: str | None = None
     """Operators of one group share a table and its means, under this name."""
     is_timed: bool = True
@@ -72,6 +76,12 @@ class Benchmark:
     """`condition(workload, *args)` shapes the random inputs further, in place."""
     inputs: Callable[..., Sequence[Any]] | None = None
     """The arguments that a timed call reads, where peak memory is to be compared."""
+
+    def opted_in(self, job: Job) -> Job | None:
+        work = job.workload
+        if not isinstance(work, Workload) or not (options := self.opt_in(work)):
+            return None
+        return Job(job.operator, replace(work, options={**work.options, **options}))
 
 
 def compiled(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -21,45 +22,66 @@ FIRST_HEAT, HOPELESS = 5, 5
 # Peers are held to a looser standard than kgen: only a plainly wrong one is left out.
 PEER_SLACK = 8
 HOST_CALLS, HOST_SECONDS, HOST_REPEATS = 300, 0.01, 31
+OPT_IN = "kgen, opted in"
 
 
 def measure(job: Job, benchmark: Benchmark) -> Case:
-    variant = job.tune().candidate.variant
-    task = job.task()
-    args, stopwatch = benchmark.arguments(job), Stopwatch(task.device)
+    # Tuning comes first, while its tensors have the memory to themselves.
+    jobs = {"kgen": job} | ({OPT_IN: opted_in} if (opted_in := benchmark.opted_in(job)) else {})
+    variants = {name: one.tune().candidate.variant for name, one in jobs.items()}
+    args, stopwatch = benchmark.arguments(job), Stopwatch(job.task().device)
     if isinstance(job.workload, Workload):
         benchmark.condition(job.workload, *args)
-    kgen, judge = benchmark.ours(*args), benchmark.judge(*args)
-    if (verdict := judge(kgen(), 1)).fault:
-        raise RuntimeError(f"kgen's {job.operator.name} is wrong on {job.workload}: {verdict.fault}")
+    ours, judge = {"kgen": benchmark.ours(*args)}, benchmark.judge(*args)
+    if opted_in:
+        pairs = zip(args, opted_in.task().args, strict=True)
+        ours[OPT_IN] = benchmark.ours(*(arg if torch.is_tensor(arg) else other for arg, other in pairs))
+    our_errors = {name: _checked(jobs[name], run, judge) for name, run in ours.items()}
     peers, notes, errors = _working_peers(benchmark, judge, args)
     limit_name, limit_run = benchmark.limit(*args)
     limit_run()
+    medians = _medians(stopwatch, {**ours, limit_name: limit_run, **peers})
 
-    runs = {"kgen": kgen, limit_name: limit_run, **peers}
+    def case_of(name: str) -> Case:
+        workload = jobs[name].workload
+        return Case(
+            operator=benchmark.group or job.operator.name,
+            topic=benchmark.topic(workload) if isinstance(workload, Workload) else "",
+            workload=f"{_function_of(job)} {workload}" if benchmark.group else str(workload),
+            input_bytes=next(arg.nbytes for arg in args if torch.is_tensor(arg)),
+            variant=variants[name],
+            kgen=medians[name],
+            limit_name=limit_name,
+            limit=medians[limit_name],
+            peers={peer: medians[peer] for peer in peers},
+            notes=notes,
+            errors={"kgen": our_errors[name], **errors} if our_errors[name] else {},
+            extra_bytes=_memory(ours[name]).extra if stopwatch.on_gpu else 0,
+            peak_bytes=_peaks(benchmark.inputs(*args), {"kgen": ours[name], **peers})
+            if stopwatch.on_gpu and benchmark.inputs
+            else {},
+        )
+
+    if not opted_in or not isinstance(job.workload, Workload):
+        return case_of("kgen")
+    setting = " ".join(f"{name}={value}" for name, value in benchmark.opt_in(job.workload).items())
+    return replace(case_of("kgen"), opt_in=replace(case_of(OPT_IN), setting=setting))
+
+
+def _checked(job: Job, run: Run, judge: Judge) -> dict[str, float]:
+    """Gives kgen's errors."""
+    if (verdict := judge(run(), 1)).fault:
+        raise RuntimeError(f"kgen's {job.operator.name} is wrong on {job.workload}: {verdict.fault}")
+    return dict(verdict.errors)
+
+
+def _medians(stopwatch: Stopwatch, runs: Mapping[str, Run]) -> dict[str, float]:
     timings = stopwatch.sample(runs, FIRST_HEAT if stopwatch.on_gpu else 1)
     if stopwatch.on_gpu:
         close = {name: run for name, run in runs.items() if min(timings[name]) < HOPELESS * min(timings["kgen"])}
         that_fit = int(MOST_MICROSECONDS / sum(min(timings[name]) for name in close))
         timings |= stopwatch.sample(close, max(FIRST_HEAT, min(REPEATS, that_fit)))
-    medians = {name: median(samples) for name, samples in timings.items()}
-    return Case(
-        operator=benchmark.group or job.operator.name,
-        topic=benchmark.topic(job.workload) if isinstance(job.workload, Workload) else "",
-        workload=f"{_function_of(job)} {job.workload}" if benchmark.group else str(job.workload),
-        input_bytes=next(arg.nbytes for arg in args if torch.is_tensor(arg)),
-        variant=variant,
-        kgen=medians.pop("kgen"),
-        limit_name=limit_name,
-        limit=medians.pop(limit_name),
-        peers=medians,
-        notes=notes,
-        errors={"kgen": dict(verdict.errors), **errors} if verdict.errors else {},
-        extra_bytes=_memory(kgen).extra if stopwatch.on_gpu else 0,
-        peak_bytes=_peaks(benchmark.inputs(*args), {"kgen": kgen, **peers})
-        if stopwatch.on_gpu and benchmark.inputs
-        else {},
-    )
+    return {name: median(samples) for name, samples in timings.items()}
 
 
 def _function_of(job: Job) -> str:

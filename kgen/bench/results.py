@@ -28,6 +28,10 @@ class Case:
     """kgen's peak memory beyond its output."""
     peak_bytes: dict[str, int] = field(default_factory=dict)
     """For some operators: the `least` that holds the inputs and results, and the peak of kgen and of each peer."""
+    setting: str = ""
+    """In an `opt_in`: the options that kgen was given."""
+    opt_in: "Case | None" = None
+    """The same case with a setting that is off by default. The limit's and the peers' times are the same."""
 
     @property
     def speedup(self) -> float | None:
@@ -50,14 +54,19 @@ class Summary:
     operator: str
     topic: str
     over_peers: dict[str, float]
+    worst_over_peers: dict[str, float]
     over_best_peer: float | None
     worst_case: float | None
     of_limit: float | None
     """On the cases of 32 MiB and more."""
+    setting: str = ""
+    opt_in: "Summary | None" = None
+    """Over the cases' `opt_in`."""
 
     @property
     def title(self) -> str:
-        return f"{self.operator}: {self.topic}" if self.topic else self.operator
+        details = ", ".join(filter(None, (self.topic, self.setting)))
+        return f"{self.operator}: {details}" if details else self.operator
 
 
 def limit_names(cases: Sequence[Case]) -> str:
@@ -65,23 +74,27 @@ def limit_names(cases: Sequence[Case]) -> str:
 
 
 def summarise(cases: Sequence[Case]) -> list[Summary]:
-    summaries = []
-    for operator, topic in dict.fromkeys((case.operator, case.topic) for case in cases):
-        own = [case for case in cases if (case.operator, case.topic) == (operator, topic)]
-        peers = dict.fromkeys(peer for case in own for peer in case.peers)
-        speedups = [case.speedup for case in own if case.speedup]
-        of_limit = [case.limit / case.kgen for case in own if case.input_bytes >= LARGE_BYTES]
-        summaries.append(
-            Summary(
-                operator,
-                topic,
-                {peer: geometric_mean(c.peers[peer] / c.kgen for c in own if peer in c.peers) for peer in peers},
-                over_best_peer=geometric_mean(speedups) if speedups else None,
-                worst_case=min(speedups, default=None),
-                of_limit=geometric_mean(of_limit) if of_limit else None,
-            )
-        )
-    return summaries
+    groups = dict.fromkeys((case.operator, case.topic) for case in cases)
+    return [_summary([case for case in cases if (case.operator, case.topic) == group]) for group in groups]
+
+
+def _summary(cases: Sequence[Case]) -> Summary:
+    peers = dict.fromkeys(peer for case in cases for peer in case.peers)
+    ratios = {peer: [case.peers[peer] / case.kgen for case in cases if peer in case.peers] for peer in peers}
+    speedups = [case.speedup for case in cases if case.speedup]
+    of_limit = [case.limit / case.kgen for case in cases if case.input_bytes >= LARGE_BYTES]
+    opted_in = [case.opt_in for case in cases if case.opt_in]
+    return Summary(
+        cases[0].operator,
+        cases[0].topic,
+        over_peers={peer: geometric_mean(own) for peer, own in ratios.items()},
+        worst_over_peers={peer: min(own) for peer, own in ratios.items()},
+        over_best_peer=geometric_mean(speedups) if speedups else None,
+        worst_case=min(speedups, default=None),
+        of_limit=geometric_mean(of_limit) if of_limit else None,
+        setting=cases[0].setting,
+        opt_in=_summary(opted_in) if opted_in else None,
+    )
 
 
 @dataclass(frozen=True)
@@ -106,6 +119,8 @@ class Results:
     models: list[ModelCase] = field(default_factory=list)
     losses: dict[str, list[float]] = field(default_factory=dict)
     """Of the same training steps, on torch and forced to kgen."""
+    seed: int | None = None
+    """That the cases were drawn from, if they were."""
 
     @property
     def loss_gap(self) -> float:

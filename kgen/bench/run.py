@@ -38,7 +38,8 @@ def benchmark_of(operator: Operator) -> Benchmark:
 def run_benchmark(jobs: Sequence[Job], track: Track, *, with_models: bool = False) -> Results:
     operators = dict.fromkeys(job.operator for job in jobs)
     host_jobs = [Job(one, work) for one in operators if not INTERPRETING and (work := benchmark_of(one).host_workload)]
-    untuned = [job for job in (*jobs, *host_jobs) if not job.is_tuned()]
+    opted_in = filter(None, (benchmark_of(job.operator).opted_in(job) for job in jobs))
+    untuned = [job for job in (*jobs, *opted_in, *host_jobs) if not job.is_tuned()]
     list(track(precompile(untuned, portable_finder()), len(untuned), "Compiling kgen"))
     jobs, host_jobs = ([job for job in own if benchmark_of(job.operator).is_timed] for own in (jobs, host_jobs))
     cold = [

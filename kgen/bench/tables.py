@@ -21,23 +21,27 @@ def times(cases: Sequence[Case]) -> Table:
     """In microseconds. A peer that has no time shows why."""
     peers = list(dict.fromkeys(peer for case in cases for peer in (*case.peers, *case.notes)))
     has_errors = any(case.error_ratio for case in cases)
-    numeric = [limit_names(cases), "kgen", *peers, "vs best", *["error"] * has_errors]
+    settings = list(dict.fromkeys(case.opt_in.setting for case in cases if case.opt_in))
+    has_several_limits = len({case.limit_name for case in cases}) > 1
+    numeric = [limit_names(cases), "kgen", *settings, *peers, "vs best", *["error"] * has_errors]
     rows = [
         (
             case.workload,
             f"{case.limit:.1f}",
             f"{case.kgen:.1f}",
+            *(f"{case.opt_in.kgen:.1f}" if case.opt_in and case.opt_in.setting == one else "" for one in settings),
             *(
                 f"{case.peers[peer]:.1f}" if peer in case.peers else case.notes.get(peer, "").partition(":")[0]
                 for peer in peers
             ),
             ratio(case.speedup),
             *[ratio(case.error_ratio)] * has_errors,
-            case.variant,
+            " / ".join(one.variant for one in (case, case.opt_in) if one),
+            *[case.limit_name] * has_several_limits,
         )
         for case in cases
     ]
-    return Table(["case", *numeric, "variant"], rows, numeric)
+    return Table(["case", *numeric, "variant", *["limit"] * has_several_limits], rows, numeric)
 
 
 def peaks(cases: Sequence[Case]) -> Table:

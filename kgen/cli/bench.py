@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
@@ -107,7 +107,8 @@ def _check_plot(path: Path) -> None:
 def _cases(operator: "Operator") -> list["Workload"]:
     from kgen.bench.run import benchmark_of
 
-    cases = list(filter(benchmark_of(operator).is_case, operator.workloads))
+    benchmark = benchmark_of(operator)
+    cases = [*filter(benchmark.is_case, operator.workloads), *benchmark.more_cases]
     return [work for work in cases if not is_small(work)] or cases
 
 
@@ -147,10 +148,16 @@ def _print_cases(report: Results, summary: Summary) -> None:
 
 
 def _print_summary(summary: Summary) -> None:
-    over_peers = ", ".join(f"{tables.ratio(mean)} {peer}" for peer, mean in summary.over_peers.items())
-    if over_peers:
-        click.echo(f"Geometric mean of kgen's speed: {over_peers}")
+    def by_peer(ratios: Mapping[str, float]) -> str:
+        return ", ".join(f"{tables.ratio(ratio)} {peer}" for peer, ratio in ratios.items())
+
+    if summary.over_peers:
+        click.echo(f"Geometric mean of kgen's speed: {by_peer(summary.over_peers)}")
+        click.echo(f"At worst: {by_peer(summary.worst_over_peers)}")
         best, worst = tables.ratio(summary.over_best_peer), tables.ratio(summary.worst_case)
         click.echo(f"Against the best peer of each case: {best}, at worst {worst}")
     if summary.of_limit:
         click.echo(f"On 32 MiB and more: {summary.of_limit:.0%} of the limit")
+    if summary.opt_in:
+        click.echo(f"With {summary.opt_in.setting}:")
+        _print_summary(summary.opt_in)

@@ -24,6 +24,8 @@ PREFILL: list[Case] = [
     ((4, 32, 32, 4096, 4096, 64), {}),
     ((16, 12, 12, 1024, 1024, 64), CAUSAL),  # GPT-2
     ((128, 12, 12, 197, 197, 64), {}),  # ViT-B
+    ((2, 16, 8, 4096, 4096, 256), CAUSAL),  # Gemma 2 9B
+    ((4, 8, 8, 4096, 4096, 256), {}),
 ]
 BEYOND_SDPA: list[Case] = [
     ((1, 32, 8, 8192, 8192, 128), CAUSAL | {"window": (1023, 0)}),
@@ -43,6 +45,12 @@ def _in_halves(cases: list[Case]) -> list[Workload]:
 
 FORWARD = _in_halves(SMALL + PREFILL + BEYOND_SDPA + DECODING + STATIC_CACHE)
 BACKWARD = _in_halves(SMALL + PREFILL + BEYOND_SDPA + [(shape, options | UNORDERED) for shape, options in PREFILL])
+# Only measured. Among the workloads they would make fp32 one of a workload file's default dtypes.
+FLOAT32 = [
+    Workload((8, 12, 12, 1024, 1024, 64), torch.float32),
+    Workload((2, 16, 4, 2048, 2048, 128), torch.float32, options=CAUSAL),
+    Workload((2, 8, 8, 2048, 2048, 256), torch.float32),
+]
 
 
 _EVERYTHING = {"window": (90, 2), "causal_align": "bottom_right", "softcap": 9.0, "dropout_p": 0.1, "kv_lengths": True}
