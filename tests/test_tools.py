@@ -1,7 +1,7 @@
 """The scripts in tools/."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import click
 import pytest
@@ -37,6 +37,22 @@ def test_the_tables_replace_only_what_is_marked():
     ]
     with pytest.raises(click.ClickException, match="did not measure attention"):
         benchmark_tables.filled(page.replace("softmax", "attention"), results)
+
+
+def test_the_tables_show_an_opt_in_each_limit_and_the_peers_names():
+    plain = Case("attention", "prefill", "a", 256, "hopper", 4.0, "matmul", 1.0, {"cuDNN": 4.0})
+    opt_in = replace(plain, kgen=2.0, variant="adding", setting="deterministic=False")
+    cases = [replace(plain, opt_in=opt_in), replace(plain, workload="b", kgen=8.0, limit_name="copy")]
+    versions = {"torch": "2.11", "quack-kernels": "0.6", "flash-attn-4": "4.0"}
+    results = Results("H100", versions, cases, summarise(cases), {})
+    assert benchmark_tables.read_results(json.dumps(asdict(results))) == results
+    assert results.summaries[0].worst_over_peers == {"cuDNN": 0.5}
+    assert benchmark_tables.machine(results).endswith("torch 2.11, Quack 0.6, FlashAttention-4 4.0.")
+    assert benchmark_tables.KINDS["times"](results).splitlines()[2:] == [
+        "| a | 1.0 | 4.0 | 2.0 | 4.0 | 1.00x | hopper / adding | matmul |",
+        "| b | 1.0 | 8.0 |  | 4.0 | 0.50x | hopper | copy |",
+    ]
+    assert "| attention: prefill, deterministic=False | 1 | 2.00x | 2.00x |" in benchmark_tables.means(results)
 
 
 def test_the_sweep_checks_each_point_of_its_grid(cache_file):

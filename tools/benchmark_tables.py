@@ -68,9 +68,12 @@ def machine(results: Results) -> str:
 
 
 def means(results: Results) -> str:
+    def count(summary: Summary) -> int:
+        return sum(not summary.setting or case.opt_in is not None for case in results.cases_of(summary))
+
     numeric = ["cases", "vs best peer", "worst case"]
     rows = [
-        (one.title, str(len(results.cases_of(one))), ratio(one.over_best_peer), ratio(one.worst_case))
+        (one.title, str(count(one)), ratio(one.over_best_peer), ratio(one.worst_case))
         for summary in results.summaries
         for one in filter(None, (summary, summary.opt_in))
     ]

@@ -48,7 +48,7 @@ BACKWARD = _in_halves(SMALL + PREFILL + BEYOND_SDPA + [(shape, options | UNORDER
 # Only measured. Among the workloads they would make fp32 one of a workload file's default dtypes.
 FLOAT32 = [
     Workload((8, 12, 12, 1024, 1024, 64), torch.float32),
-    Workload((2, 16, 4, 2048, 2048, 128), torch.float32, options=CAUSAL),
+    Workload((2, 16, 16, 2048, 2048, 128), torch.float32, options=CAUSAL),
     Workload((2, 8, 8, 2048, 2048, 256), torch.float32),
 ]
 
