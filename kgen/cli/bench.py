@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from kgen.bench import tables
 from kgen.bench.results import Results, Summary
 from kgen.cache.files import is_database
 from kgen.cache.location import cache_path
-from kgen.cli.jobs import INTERPRETER_NOTICE, import_option, is_small, make_jobs, prepare
+from kgen.cli.jobs import INTERPRETER_NOTICE, import_option, is_small, make_jobs, prepare, random_jobs
 from kgen.cli.options import Command, json_option, workload_options
 from kgen.cli.output import print_json, print_table, track, warn
 
@@ -24,10 +24,19 @@ if TYPE_CHECKING:
 MODELS, FUSE = "models", "fuse"
 FUSED_FUNCTIONS = "kgen.bench.functions"
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+MOST_DRAWN = 10_000
 
 
 @click.command(cls=Command)
 @workload_options
+@click.option(
+    "--random",
+    "count",
+    type=click.IntRange(1, MOST_DRAWN),
+    metavar="N",
+    help="Draw N cases for each family of operators, instead of the built-in ones.",
+)
+@click.option("--seed", type=int, metavar="S", help="For --random.  [default: 0]")
 @import_option
 @json_option
 @click.option(
@@ -39,6 +48,8 @@ def bench(
     dim: int | None,
     dtypes: Sequence[str],
     options: dict[str, Any],
+    count: int | None,
+    seed: int | None,
     imports: Sequence[str],
     as_json: bool,
     plot: Path | None,
@@ -52,20 +63,29 @@ def bench(
       kgen bench softmax --plot softmax.png
       kgen bench softmax --shape 2048x128256 --dtype bf16 --json
       kgen bench attention --shape 4x16x2048x64 --with is_causal
+      kgen bench softmax log_softmax logsumexp --random 60 --seed 1
     """
     if plot:
         _check_plot(plot)
-    with_fused = FUSE in operators or not (operators or imports or shapes)
+    _check_random(count, seed, {"--shape": shapes, "--dim": dim is not None, "--with": options})
+    with_fused = not count and (FUSE in operators or not (operators or imports or shapes))
     interpreting = prepare([*imports, *[FUSED_FUNCTIONS] * with_fused])
-    names = [name for name in operators if name not in (MODELS, FUSE)] + (_fused_names() if FUSE in operators else [])
-    with_models = _wants_models(operators, bool(shapes or dtypes or options or dim is not None), interpreting)
-    jobs = make_jobs(names, shapes, dim, dtypes, options, interpreting, _cases) if names or not operators else []
+    if count:
+        seed, with_models = seed or 0, False
+        jobs = random_jobs(operators, count, seed, dtypes, interpreting)
+        if imports:
+            warn("--random draws only for built-in operators, so --import adds none")
+    else:
+        names = [name for name in operators if name not in (MODELS, FUSE)]
+        names += _fused_names() if FUSE in operators else []
+        with_models = _wants_models(operators, bool(shapes or dtypes or options or dim is not None), interpreting)
+        jobs = make_jobs(names, shapes, dim, dtypes, options, interpreting, _cases) if names or not operators else []
     if plot and not jobs:
         warn(f"--plot draws operators and not `models`, so {plot} will not be written")
     from kgen.bench.run import run_benchmark
 
     with redirect_stdout(sys.stderr):  # peers print
-        report = run_benchmark(jobs, track, with_models=with_models)
+        report = replace(run_benchmark(jobs, track, with_models=with_models), seed=seed)
     if as_json:
         print_json(asdict(report))
     else:
@@ -94,6 +114,13 @@ def _wants_models(operators: Sequence[str], is_narrowed: bool, interpreting: boo
     return MODELS in operators or (has_transformers and not (operators or is_narrowed or interpreting))
 
 
+def _check_random(count: int | None, seed: int | None, others: Mapping[str, object]) -> None:
+    if count is None and seed is not None:
+        raise click.UsageError("--seed needs --random")
+    if count and (given := [name for name, value in others.items() if value]):
+        raise click.UsageError(f"--random draws its own shapes and options, so it takes no {given[0]}")
+
+
 def _check_plot(path: Path) -> None:
     """Before minutes of measuring, not after."""
     if is_database(path) or path.resolve() == cache_path().resolve():
@@ -114,6 +141,8 @@ def _cases(operator: "Operator") -> list["Workload"]:
 
 def print_report(report: Results) -> None:
     click.echo(f"{report.gpu}; " + ", ".join(f"{name} {version}" for name, version in report.versions.items()))
+    if report.seed is not None:
+        click.echo(f"The cases were drawn with seed {report.seed}")
     for summary in report.summaries:
         click.echo(f"\n{summary.title}, in µs")
         _print_cases(report, summary)

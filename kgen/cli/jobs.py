@@ -135,6 +135,22 @@ def make_jobs(
     return _checked(jobs, interpreting)
 
 
+def random_jobs(names: Sequence[str], count: int, seed: int, dtypes: Sequence[str], interpreting: bool) -> list["Job"]:
+    import torch
+
+    from kgen.bench.drawing import draw_jobs
+
+    chosen, jobs = [getattr(torch, DTYPES[name].full_name) for name in dtypes], []
+    for job in draw_jobs(names, count, seed, chosen, small=interpreting):
+        try:
+            job.task()
+            jobs.append(job)
+        except (TypeError, ValueError):  # with no operator named, a dtype or a GPU is for those that take it
+            if names:
+                raise
+    return jobs
+
+
 def file_jobs(
     dtypes: Sequence[str], interpreting: bool, *, workload: Path | None, model: Path | None, **of_model: Any
 ) -> list["Job"]:

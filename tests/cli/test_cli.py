@@ -77,6 +77,27 @@ def test_bench_compares_attentions_errors_with_sdpas():
     assert all(0 < backward["errors"][name]["mean dk"] < 2**-9 for name in ("kgen", "SDPA"))
 
 
+@pytest.mark.skipif(ON_GPU, reason="on a GPU the cases are large, and their peers take minutes to compile")
+def test_bench_draws_cases_and_records_the_seed():
+    report = as_json("bench", "softmax", "logsumexp.backward", "--random", "2", "--seed", "7", "--dtype", "fp32")
+    assert [case["operator"] for case in report["cases"]] == ["softmax", "softmax.backward", "logsumexp.backward"]
+    assert report["seed"] == 7 and all(case["workload"].startswith("fp32") for case in report["cases"])
+
+
+@pytest.mark.skipif(ON_GPU, reason="on a GPU its peers take a minute to compile")
+def test_bench_times_the_unordered_backward_pass_beside_the_same_peers():
+    arguments = "bench", "attention.backward", "--shape", "1x2x9x8", "--dtype", "fp16", "--with", "layout=transposed"
+    report = as_json(*arguments)
+    (case,), (summary,) = report["cases"], report["summaries"]
+    unordered = case["opt_in"]
+    assert unordered["peers"] == case["peers"] and set(case["peers"]) == {"SDPA"}
+    assert unordered["workload"].endswith("deterministic=False") and unordered["errors"]["kgen"]["mean dq"] > 0
+    assert summary["opt_in"]["worst_over_peers"] == {"SDPA": case["peers"]["SDPA"] / unordered["kgen"]}
+    layouts = {record["layout"] for record in as_json("cache", "list", "--op", "attention.backward")}
+    assert layouts == {"head=8", "head=8 unordered"}
+    assert kgen(*arguments).stdout.count("deterministic=False") == 2, "a column, and the means"
+
+
 def test_an_operator_with_only_small_workloads_is_benchmarked_on_them():
     from user_operators import GOOD, operator
 
@@ -162,6 +183,17 @@ def test_dtypes_as_people_type_them():
         ("tune attention --shape 8x300", "batch x heads x length x head size"),
         ("tune attention --with is_causal", "--with needs --shape"),
         ("tune softmax --shape 8x3 --with is_causal", "softmax has no option 'is_causal'"),
+        ("tune softmax --shape 8x3 --with layout=nhwc", "not 'nhwc'"),
+        ("tune logsumexp --shape 8 --with layout=sliced", "two dimensions"),
+        ("tune attention --shape 1x2x3x8 --with layout=padded", "not 'padded'"),
+        ("bench --seed 0", "--seed needs --random"),
+        ("bench --random 0", "--random"),
+        ("bench --random 2 --shape 8x3", "takes no --shape"),
+        ("bench --random 2 --dim 0", "takes no --dim"),
+        ("bench --random 2 --with is_causal", "takes no --with"),
+        ("bench softmax models --random 2", "cannot draw cases for models"),
+        ("bench sample --random 2", "cannot draw cases for sample"),
+        ("bench attention --random 2 --dtype fp64", "float64"),
         ("explain attention --shape 1x2x3x8 --with window=5", "window must be (left, right)"),
         ("explain attention --shape 1x2x3x8 --with softcap=", "NAME=VALUE"),
         ("tune --shape 1x2x4x8 --shape 8x3 --with is_causal", "batch x heads"),
