@@ -1,10 +1,14 @@
 """The database's format. `PRAGMA user_version` counts the migrations that a file has had."""
 
-from collections.abc import Callable
+from __future__ import annotations
 
-from sqlite_utils import Database
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from kgen.cache.records import CacheError, Key
+
+if TYPE_CHECKING:
+    from sqlite_utils import Database
 
 APPLICATION_ID = int.from_bytes(b"kgen")
 

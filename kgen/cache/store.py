@@ -6,6 +6,8 @@ SQLite's default: WAL is unsafe on NFS, where cluster home folders live, and wri
 Users may add columns, so every statement names its own.
 """
 
+from __future__ import annotations
+
 import os
 import sqlite3
 from collections import defaultdict
@@ -14,12 +16,13 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any, Literal
-
-from sqlite_utils import Database
+from typing import TYPE_CHECKING, Any, Literal
 
 from kgen.cache import schema
 from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Trial
+
+if TYPE_CHECKING:
+    from sqlite_utils import Database
 
 BUSY_TIMEOUT_SECONDS = 5.0
 MOST_NEIGHBOURS = 500
@@ -126,7 +129,7 @@ class Store:
             with closing(
                 sqlite3.connect(f"{uri}?mode={'ro' if journal else 'rw'}", self.timeout, uri=True)
             ) as connection:
-                schema.format_version(Database(connection, execute_plugins=False))
+                schema.format_version(_database(connection))
                 [(verdict,)] = connection.execute("PRAGMA integrity_check(1)")
             if verdict != "ok":
                 raise CacheError(f"it is corrupt ({' '.join(verdict.split())})")
@@ -206,7 +209,7 @@ class Store:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, timeout=self.timeout)) as connection:
                 connection.execute("PRAGMA foreign_keys = ON")
-                yield Database(connection, execute_plugins=False)
+                yield _database(connection)
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -214,6 +217,12 @@ class Store:
             yield
         except (sqlite3.Error, OSError, CacheError) as error:
             raise CacheError(f"cannot use the cache at {self.path}: {error}") from error
+
+
+def _database(connection: sqlite3.Connection) -> Database:
+    from sqlite_utils import Database  # late, since it imports pandas where that is installed
+
+    return Database(connection, execute_plugins=False)
 
 
 @contextmanager

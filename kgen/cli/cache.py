@@ -1,12 +1,13 @@
 """`kgen cache`. It needs neither torch nor a GPU."""
 
+import importlib
 import json
 import re
 import sys
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -15,14 +16,12 @@ from kgen.cache.export import export_lines, read_export, read_stream, write_expo
 from kgen.cache.location import cache_path
 from kgen.cache.records import Filter, Record
 from kgen.cache.stale import stale
+from kgen.cache.store import Store
 from kgen.cache.text import bucket_text, config_text
 from kgen.cli.options import Command, json_option, together
 from kgen.cli.output import microseconds, print_json, print_table, printable, warn
 from kgen.cli.streams import data_stream
 from kgen.dtypes import DTYPES, short_name
-
-if TYPE_CHECKING:
-    from kgen.cache.store import Store
 
 # Users' kernels are tuned for these too.
 OTHER_DTYPES = re.compile(r"bool|(u?int|complex)\d+|float[48]_e\dm\d\w*")
@@ -47,12 +46,12 @@ yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 file_argument = click.argument("file", type=click.Path(dir_okay=False, readable=False, allow_dash=True))
 
 
-def _store() -> "Store":
+def _store() -> Store:
     # sqlite-utils imports these if it can, to map types that kgen never stores. They take most of a second.
     hidden = [name for name in ("numpy", "pandas") if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        from kgen.cache.store import Store
+        importlib.import_module("sqlite_utils")
     finally:
         for name in hidden:
             del sys.modules[name]

@@ -35,6 +35,9 @@ class Monitor:
     def watching(self, candidate: Candidate | None) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def meanwhile(self) -> None:
+        """Is called while the candidates compile, when the contest has nothing else to do."""
+
 
 class NoWinner(RuntimeError):
     pass
@@ -83,6 +86,7 @@ class _Contest:
         allowed = [candidate for candidate in entrants if candidate.name not in self._monitor.barred]
         with self._loading(allowed):
             testbeds, stopwatch = [self._task.testbed(seed=0)], self._task.stopwatch()
+            self._monitor.meanwhile()
         runs, testbed = self.check_on_seeds(allowed, testbeds)
         by_name = {candidate.name: candidate for candidate in allowed}
         return by_name[self._time(runs, by_name, stopwatch, testbed)] if runs else None

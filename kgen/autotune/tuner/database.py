@@ -4,13 +4,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from kgen.cache.location import cache_path
 from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Trial
-
-if TYPE_CHECKING:
-    from kgen.cache.store import Store
+from kgen.cache.store import Store
 
 T = TypeVar("T")
 
@@ -48,9 +46,7 @@ def last_failure() -> str:
     return _failure.get()
 
 
-def _attempt(kind: str, operation: Callable[["Store"], T]) -> T | None:
-    from kgen.cache.store import Store  # sqlite-utils imports pandas, where that is installed
-
+def _attempt(kind: str, operation: Callable[[Store], T]) -> T | None:
     path = cache_path()
     try:
         result = operation(Store(path, SHORT_WAIT_SECONDS[kind]) if (path, kind) in _failing else Store(path))

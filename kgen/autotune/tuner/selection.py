@@ -1,5 +1,6 @@
 """Chooses a task's candidate: from memory, from the database, by a contest or by a guess."""
 
+import importlib
 import logging
 import os
 import threading
@@ -13,7 +14,7 @@ from triton import Config
 from kgen import modes
 from kgen.autotune.tuner import database
 from kgen.autotune.tuner.candidates import Candidate, candidate_with
-from kgen.autotune.tuner.contest import load_error
+from kgen.autotune.tuner.contest import Monitor, load_error
 from kgen.autotune.tuner.hints import hints_for
 from kgen.autotune.tuner.siblings import load_for_siblings
 from kgen.autotune.tuner.task import Task
@@ -47,6 +48,11 @@ class Winner(NamedTuple):
     variant: str
     configs: tuple[Config, ...]
     record: Record | None
+
+
+class _AboutToSave(Monitor):
+    def meanwhile(self) -> None:
+        importlib.import_module("sqlite_utils")  # a second's work, where it imports pandas
 
 
 class Selector:
@@ -89,7 +95,7 @@ class Selector:
 
     def tune(self, task: Task, *, overwrite: bool, in_a_hurry: bool = False) -> Choice:
         with _contest_lock:
-            ours, trials = make_record(task, database.near(task.bucket), in_a_hurry=in_a_hurry)
+            ours, trials = make_record(task, database.near(task.bucket), in_a_hurry=in_a_hurry, monitor=_AboutToSave())
         # If another process stored a winner meanwhile, take that one, so that all agree.
         standing = database.save(ours, trials, overwrite=overwrite)
         choice = _adopted(task, standing) or _adopted(task, ours) or Choice(_first_that_loads(task.candidates))
