@@ -20,12 +20,13 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
 @contextmanager
-def only(variant):
+def only(variant, backward=None):
     """Calls run the variant's first config, untuned, also on shapes for which it would not be worth timing."""
     with (
         only_variant(ATTENTION, variant),
-        only_variant(ATTENTION_BACKWARD, "hopper" if variant == "hopper" else "online"),
+        only_variant(ATTENTION_BACKWARD, backward or (variant if variant in ("hopper", "sliced") else "online")),
         mock.patch.multiple(configs, MOST_SPLIT_ROWS=math.inf, MOST_SPLIT_GROUPS=math.inf, FEWEST_SPLIT_KEYS=0),
+        mock.patch.object(configs, "FEWEST_SLICED_ROWS", 0),
         mock.patch.object(hopper, "FEWEST_QUERIES", 0),
     ):
         yield

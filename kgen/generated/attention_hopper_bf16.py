@@ -30,7 +30,7 @@ def _producer(q, k, v, pipes, section, sizes, rules, CONSUMERS: gl.constexpr, KE
 
 
 @gluon.jit
-def _softmax_step(qk_token, PENDING: gl.constexpr, k_pipe, step, start, row_max, row_sum, rows, band, sizes, rules):
+def _softmax_step(qk_token, PENDING: gl.constexpr, k_pipe, step, start, row_max, sums, rows, band, sizes, rules):
     """Waits for q @ k.T of the keys at `start`, and makes weights of it. PENDING later products may still run."""
     key = start + hopper.column_indices(k_pipe.buffers[0].shape[3])[None, :]
     mask = load_mask(rows, key, sizes, rules)
@@ -38,8 +38,12 @@ def _softmax_step(qk_token, PENDING: gl.constexpr, k_pipe, step, start, row_max,
     release(k_pipe, step)
     # s = mask(cap(scale * q @ k.T)), and p = exp(s - row_max) under the new row_max
     scores = masked(capped(products, rules), mask, rows, key, start, band, rules)
-    p, rescale, row_max, row_sum = weights.fold(scores, row_max, row_sum, rules)
-    return dropped(p, rows, key, rules), rescale, row_max, row_sum
+    # At small heads the order of this arithmetic decides the speed. Triton 3.8's own would leave exp idle.
+    maxima = hopper.reduced_in_threads(scores, "max") if k_pipe.buffers[0].shape[4] <= 64 else scores
+    tile_max = gl.convert_layout(gl.max(maxima, 1), row_max.type.layout)
+    p, rescale, row_max = weights.step(scores, tile_max, row_max, rules)
+    sums = hopper.scaled_rows(sums, rescale) + hopper.reduced_in_threads(p, "sum")
+    return dropped(p, rows, key, rules), rescale, row_max, sums
 
 
 @gluon.jit
@@ -57,13 +61,13 @@ def _consumer(
         hopper.skip([k_pipe, v_pipe], step, step + first)
 
         row_max = gl.full_like(row, weights.LOWEST, dtype=gl.float32)
-        row_sum = gl.zeros_like(row, dtype=gl.float32)
+        sums = hopper.zeros(hopper.THREAD_COLUMNS)  # the threads of a row add theirs together only at the end
         q, start = wait_for(q_pipe, block_step)[0], block.first + first * KEYS
         qk_token = hopper.start_product(q, wait_for(k_pipe, step + first)[0])
-        p, rescale, row_max, row_sum = _softmax_step(
-            qk_token, 0, k_pipe, step + first, start, row_max, row_sum, rows, band, sizes, rules
+        p, rescale, row_max, sums = _softmax_step(
+            qk_token, 0, k_pipe, step + first, start, row_max, sums, rows, band, sizes, rules
         )
-        p_packed, acc = hopper.packed(p, out.dtype), hopper.zeros(out_buffers.shape[4])
+        p_packed, acc = hopper.packed(p, out.dtype), hopper.zeros(v_pipe.buffers[0].shape[4])
 
         # The tensor cores work on one tile's p @ V while the next tile's scores become weights.
         for now in range(step + first, step + last):
@@ -72,8 +76,8 @@ def _consumer(
             qk_token = hopper.start_product(q, k_tile)
             pv_token = warpgroup_mma(p_operand, v_tile, acc, is_async=True)  # acc += p @ v
             start += KEYS
-            p, rescale, row_max, row_sum = _softmax_step(
-                qk_token, 1, k_pipe, now + 1, start, row_max, row_sum, rows, band, sizes, rules
+            p, rescale, row_max, sums = _softmax_step(
+                qk_token, 1, k_pipe, now + 1, start, row_max, sums, rows, band, sizes, rules
             )
             if OVERLAP:
                 hopper.keep_order(v_pipe, now)
@@ -88,6 +92,7 @@ def _consumer(
         acc, p_operand = warpgroup_mma_wait(0, deps=[pv_token, p_operand])
         release(v_pipe, step + last)
 
+        row_sum = gl.convert_layout(gl.sum(sums, 1), row.type.layout)
         acc = hopper.scaled_rows(acc, weights.normaliser(row_sum, rules))  # out = acc / row_sum
         hopper.start_store(acc, out_buffers.index(CONSUMER), out, blocks.consumer_origin(block, CONSUMER, sizes))
         lse_rows = blocks.consumer_rows(block, CONSUMER, row, sizes)

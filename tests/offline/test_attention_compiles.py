@@ -18,11 +18,15 @@ EVERYTHING = {"window": (30, 2), "causal_align": "bottom_right", "softcap": 9.0,
 
 
 def first_calls(dtype, options):
+    """Between them the shapes reach every kernel."""
+    cases = [(ATTENTION, 100, 100, 64, options), (ATTENTION, 1, 1000, 64, options)]
+    cases += [(ATTENTION_BACKWARD, 100, 100, size, options) for size in (64, 256)]
+    cases += [(ATTENTION, 200, 200, 128, options), (ATTENTION_BACKWARD, 100, 100, 64, {"deterministic": False})]
     calls = {}
-    for operator, queries, keys in (ATTENTION, 100, 100), (ATTENTION, 1, 1000), (ATTENTION_BACKWARD, 100, 100):
-        args = Job(operator, Workload((2, 4, 2, queries, keys, 64), dtype, options=options)).task().args
+    for operator, queries, keys, size, own in cases:
+        args = Job(operator, Workload((2, 4, 2, queries, keys, size), dtype, options=own)).task().args
         if operator is ATTENTION_BACKWARD:
-            args = *args[:-2], "mask" in options, args[-1]
+            args = *args[:-2], "mask" in own, args[-1]
         for candidate in OperatorTask(operator, args, torch.device("cpu")).candidates:
             for call in candidate.calls:
                 calls.setdefault(call.kernel.__name__, call)
@@ -33,9 +37,8 @@ def first_calls(dtype, options):
 def test_every_kernel_compiles(dtype):
     options = {"mask": "additive"} | (EVERYTHING if dtype == "fp16" else {})
     calls = first_calls(getattr(torch, DTYPES[dtype].full_name), options)
-    templates = ["attention", "attention_backward"]
-    templates += [f"{name}_hopper" for name in templates if dtype != "fp32"]
-    modules = [importlib.import_module(f"kgen.generated.{name}_{dtype}") for name in templates]
+    templates = ["", "_backward"] + (["_sliced"] if dtype == "fp32" else ["_hopper", "_dq_hopper", "_dkv_hopper"])
+    modules = [importlib.import_module(f"kgen.generated.attention{name}_{dtype}") for name in templates]
     assert set(calls) == {name for module in modules for name in vars(module) if name.endswith(dtype)}
     for name, call in calls.items():
         binary = call.compile()
@@ -74,7 +77,7 @@ def test_descriptors_and_nested_pointers_are_those_of_each_call(launches):
 
 def test_the_last_configs_fit_a_small_ampere_gpu():
     script = """
-import torch
+import itertools, torch
 from triton.backends.compiler import GPUTarget
 from kgen.autotune import Workload
 from kgen.autotune.operators import jobs
@@ -83,10 +86,11 @@ from kgen.autotune.operators.registry import operators_named
 
 compiler.CompileOnlyDriver(GPUTarget("cuda", 86, 32)).activate()
 for operator in operators_named(['attention']):
-    for size, dtype in (128, torch.float16), (256, torch.float16), (256, torch.float32):
+    for size, dtype in itertools.product([64, 128, 256], [torch.float16, torch.float32]):
         task = jobs.Job(operator, Workload((1, 1, 512, size), dtype, options={"mask": "additive"})).task()
-        assert {candidate.variant for candidate in task.candidates} == {"online"}
-        print(*(call.compile().metadata.shared for call in task.candidates[-1].calls))
+        assert {candidate.variant for candidate in task.candidates} - {"sliced"} == {"online"}
+        last = [candidate for candidate in task.candidates if candidate.variant == "online"][-1]
+        print(*(call.compile().metadata.shared for call in last.calls))
 """
     assert max(map(int, python("-c", script).stdout.split())) <= 101376
 

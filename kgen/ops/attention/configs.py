@@ -15,6 +15,9 @@ from kgen.primitives.attention.heads import padded
 
 # A split pays only while there are few rows, and too few groups to fill the GPU.
 MOST_SPLIT_ROWS, MOST_SPLIT_GROUPS, FEWEST_SPLIT_KEYS, MOST_PARTS = 128, 512, 512, 128
+# Writing the pieces of float32 inputs pays only if each is read many times.
+FEWEST_SLICED_ROWS = 128
+MANY_BLOCKS = 1024
 
 Shapes = Sequence[tuple[int, ...]]
 """For plain Triton: ROWS, KEYS, warps and stages."""
@@ -27,6 +30,7 @@ class Space(NamedTuple):
     width: int
     """The larger head size, padded."""
     groups: int
+    group: int
     rows: int
     """The queries of a whole group."""
     keys: int
@@ -39,7 +43,9 @@ class Space(NamedTuple):
         groups, queries, keys = map(problem.bucket, ("groups", "queries", "keys"))
         rules = problem.rules
         register_pressure = any(rule is not None for rule in (rules.mask, rules.dropout, rules.softcap))
-        return cls(problem.dtype, width, groups, padded(queries * problem.group), keys, register_pressure)
+        return cls(
+            problem.dtype, width, groups, problem.group, padded(queries * problem.group), keys, register_pressure
+        )
 
     @property
     def row_bytes(self) -> int:
@@ -53,10 +59,8 @@ def one_tile(space: Space) -> list[Config]:
 
 def online(space: Space) -> list[Config]:
     if space.dtype == torch.float32:
-        return _plain(
-            space,
-            _by_width(space, [(64, 64, 4, 2), (64, 32, 4, 1)], [(128, 32, 8, 1), (16, 32, 4, 1)], [(16, 16, 4, 1)]),
-        )
+        narrow = [(64, 64, 4, 2), (128, 64, 8, 2), (64, 32, 4, 1)]
+        return _plain(space, _by_width(space, narrow, [(128, 64, 8, 1), (16, 32, 4, 1)], [(16, 16, 4, 1)]))
     if space.rows <= 32:
         return _plain(space, [(32, 64, 4, 3), (32, 128 if space.width <= 128 else 64, 4, 1)])
     return _plain(
@@ -84,7 +88,7 @@ def split(space: Space) -> list[Config]:
 
 def dq(space: Space) -> list[Config]:
     if space.dtype == torch.float32:
-        return _plain(space, _by_width(space, [(64, 32, 4, 1)], [(16, 32, 4, 1)], [(16, 16, 4, 1)]))
+        return _plain(space, _by_width(space, [(128, 64, 8, 1), (64, 32, 4, 1)], [(16, 32, 4, 1)], [(16, 16, 4, 1)]))
     return _plain(
         space, _by_width(space, [(64, 32, 4, 3)], [(128, 64, 8, 3), (64, 32, 4, 2)], [(128, 32, 8, 2), (32, 32, 4, 1)])
     )
@@ -92,28 +96,56 @@ def dq(space: Space) -> list[Config]:
 
 def dkv(space: Space) -> list[Config]:
     if space.dtype == torch.float32:
-        return _plain(space, _by_width(space, [(32, 64, 4, 1)], [(32, 16, 4, 1)], [(16, 16, 4, 1)]))
+        return _plain(space, _by_width(space, [(64, 128, 8, 1), (32, 64, 4, 1)], [(32, 16, 4, 1)], [(16, 16, 4, 1)]))
     up_to_128 = [(64, 64, 4, 2), (32, 64, 4, 2)]
     return _plain(space, _by_width(space, up_to_128, up_to_128, [(64, 64, 8, 2), (32, 32, 4, 1)]))
+
+
+def sliced(space: Space) -> list[Config]:
+    pays = space.dtype == torch.float32 and space.width >= 128 and min(space.rows, space.keys) >= FEWEST_SLICED_ROWS
+    return _plain(space, [(64, 64, 4, 3), (128, 64, 8, 3)] if pays else [])
 
 
 def hopper(space: Space) -> list[Config]:
     """At small heads exp takes as long as the products. More consumers hide more of it, but have fewer registers."""
     many_consumers = [] if space.register_pressure else [(3, 128, 4, 2, True), (4, 64, 4, 2, False)]
-    shapes = _by_width(space, [*many_consumers, (2, 128, 4, 2, False)], [(2, 128, 2, 2, True)], [(2, 32, 3, 1, True)])
+    shapes = _by_width(space, [*many_consumers, (2, 128, 4, 2, False)], [(2, 128, 2, 2, True)], [(2, 64, 2, 1, False)])
     return _gluon(("CONSUMERS", "KEYS", "STAGES", "BLOCK_STAGES", "OVERLAP"), shapes)
 
 
 def dq_hopper(space: Space) -> list[Config]:
     narrow = [(2, 64, 4, 1)] * space.register_pressure
-    shapes = _by_width(space, [*narrow, (2, 128, 3, 2)], [*narrow, (2, 128, 2, 1)], [])
+    shapes = _by_width(space, [*narrow, (2, 128, 3, 2)], [*narrow, (2, 128, 2, 1)], [(2, 32, 2, 1)])
     return _gluon(("CONSUMERS", "KEYS", "STAGES", "BLOCK_STAGES"), shapes)
 
 
 def dkv_hopper(space: Space) -> list[Config]:
-    """Past a head size of 128, dK and dV together do not fit in a consumer's registers."""
-    at_128 = [(2, 32, 4, 1)] * space.register_pressure + [(2, 64, 2, 1)]
-    return _gluon(("CONSUMERS", "ROWS", "STAGES", "BLOCK_STAGES"), _by_width(space, [(2, 64, 3, 2)], at_128, []))
+    if space.register_pressure:
+        shapes = _by_width(space, [(2, 64, 3, 2)], [(2, 32, 4, 1), (2, 64, 2, 1)], [])
+    else:
+        shapes = _by_width(space, [(2, 128, 3, 2), (2, 64, 3, 2)], [(2, 64, 2, 1)], [])
+    return _in_parts(space, 128, _gluon(("CONSUMERS", "ROWS", "STAGES", "BLOCK_STAGES"), shapes))
+
+
+def wide_hopper(space: Space) -> list[Config]:
+    return _in_parts(space, 64, _gluon(("ROWS", "STAGES"), [(64, 2)]))
+
+
+def unordered_hopper(space: Space) -> list[Config]:
+    """Each consumer's half of a tile of dQ is 64 by 64."""
+    shapes = [(2, 8192 // space.width, 2, 1)] if space.width in (64, 128) and not space.register_pressure else []
+    return _in_parts(space, 128, _gluon(("CONSUMERS", "ROWS", "STAGES", "BLOCK_STAGES"), shapes))
+
+
+def _in_parts(space: Space, block_keys: int, configs: list[Config]) -> list[Config]:
+    """Few blocks of keys cannot keep every SM busy. Then the first config is also offered with each group in parts."""
+    blocks, divisors = space.groups * space.keys // block_keys, [n for n in range(2, 17) if space.group % n == 0]
+    if blocks >= MANY_BLOCKS or not divisors:
+        return configs
+    counts = {
+        next((n for n in divisors if n * blocks >= least), divisors[-1]) for least in (MANY_BLOCKS // 4, MANY_BLOCKS)
+    }
+    return configs + [Config(first.kwargs | {"PARTS": count}) for first in configs[:1] for count in sorted(counts)]
 
 
 def _by_width(space: Space, up_to_64: Shapes, at_128: Shapes, at_256: Shapes) -> Shapes:

@@ -20,6 +20,10 @@ class View(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]
 
+    @classmethod
+    def of(cls, buffer: Buffer) -> "View":
+        return cls(buffer, buffer.shape, buffer.stride())
+
     def descriptor(self, rows: int, columns: int) -> Any:
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 

@@ -1,14 +1,15 @@
 """The variants in Gluon, for Hopper GPUs: their decorators, TMA descriptors and launches."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton import Config
 
-from kgen.autotune import Variant, autotune, current_gpu, heuristics
+from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
 from kgen.ops.attention import configs, plain
 from kgen.ops.attention.configs import Space
 from kgen.ops.attention.descriptors import CONSUMER_ROWS, View
@@ -24,9 +25,36 @@ RENAMED = {"TEAMS": "CONSUMERS", "AHEAD": "BLOCK_STAGES", "TALL": "QUERY_TILES"}
 GLUON_HAS_RUN = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
 
 
+class _Kernel(NamedTuple):
+    template: str
+    offer: Callable[[Space], list[Config]]
+    block_keys: int = 0
+    """0 if its blocks are of queries."""
+    piece_bytes: Callable[[Space], int] = lambda space: 256
+    """How much of a row of an output fits in the shared memory that its pipelines leave."""
+
+
+_KERNELS = {
+    "hopper": _Kernel("attention_hopper", configs.hopper),
+    "dq_hopper": _Kernel("attention_dq_hopper", configs.dq_hopper),
+    "dkv_hopper": _Kernel("attention_dkv_hopper", configs.dkv_hopper, 128, lambda space: space.row_bytes),
+    "wide_hopper": _Kernel("attention_dkv_hopper", configs.wide_hopper, 64, lambda space: 128),
+    "unordered_hopper": _Kernel("attention_dkv_hopper", configs.unordered_hopper, 128, lambda space: space.width),
+}
+
+
 def _tiles(name: str, rows: str | None, arguments: Arguments) -> Any:
     view = arguments[name]
     return view.descriptor(arguments[rows] if rows else CONSUMER_ROWS, padded(view.shape[-1]))
+
+
+def _pieces(name: str, piece_bytes: int, arguments: Arguments) -> Any:
+    """For an output. With several PARTS, each has a float32 one of its own."""
+    view = arguments[name]
+    if (parts := arguments.get("PARTS", 1)) > 1:
+        batch, heads, *matrix = view.shape
+        view = View.of(Buffer((batch, heads * parts, *matrix), torch.float32))
+    return view.descriptor(CONSUMER_ROWS, min(padded(view.shape[-1]), piece_bytes // view.buffer.element_size()))
 
 
 def _views(problem: AttentionProblem, *names: str) -> Arguments:
@@ -43,35 +71,38 @@ def _views(problem: AttentionProblem, *names: str) -> Arguments:
     return views
 
 
-def _blocks(over_keys: bool, arguments: Arguments) -> tuple[int, int]:
+def _blocks(block_keys: int, arguments: Arguments) -> tuple[int, int]:
     """How many heads there are to schedule, and how many blocks each has."""
-    sizes, rows = arguments["sizes"], arguments["CONSUMERS"] * CONSUMER_ROWS
-    if over_keys:
-        return untag(sizes.groups), ceil_div(untag(sizes.keys), rows)
+    sizes = arguments["sizes"]
+    if block_keys:
+        return untag(sizes.groups) * arguments.get("PARTS", 1), ceil_div(untag(sizes.keys), block_keys)
+    rows = arguments["CONSUMERS"] * CONSUMER_ROWS
     return untag(sizes.groups) * sizes.GROUP.value, ceil_div(untag(sizes.queries), rows)
 
 
-def _grid(over_keys: bool, arguments: Arguments) -> tuple[int]:
-    heads, blocks = _blocks(over_keys, arguments)
-    return (min(heads * blocks, current_gpu().sm_count),)
+def _grid(kernel: str) -> Callable[[Arguments], tuple[int]]:
+    return lambda arguments: (min(math.prod(_blocks(_KERNELS[kernel].block_keys, arguments)), current_gpu().sm_count),)
 
 
-def _section(over_keys: bool, arguments: Arguments) -> int:
+def _section(block_keys: int, arguments: Arguments) -> int:
     """Heads enough for two blocks on each SM; see kgen.primitives.attention.scheduler. Equal blocks need no sorting."""
-    rules, (heads, blocks) = arguments["rules"], _blocks(over_keys, arguments)
+    rules, (heads, blocks) = arguments["rules"], _blocks(block_keys, arguments)
     return 1 if rules.right is None else max(1, min(heads, round(2 * current_gpu().sm_count / blocks)))
 
 
 @cache
-def _tuned(kernel: str, offer: Callable[[Space], list[Config]], space: Space) -> Any:
-    template = "attention_hopper" if kernel == "hopper" else "attention_backward_hopper"
-    function, over_keys = plain.attention_kernel(template, kernel, space.dtype), kernel == "dkv_hopper"
-    streamed = dict.fromkeys(("q", "dout"), "ROWS") if over_keys else dict.fromkeys(("k", "v"), "KEYS")
-    tensors = {"q", "k", "v", "out", "dout", "dq", "dk", "dv"}.intersection(function.arg_names)
-    values: dict[str, Any] = {name: partial(_tiles, name, streamed.get(name)) for name in tensors}
-    if over_keys:
+def _tuned(kernel: str, space: Space) -> Any:
+    template, offer, block_keys, piece_bytes = _KERNELS[kernel]
+    streamed = dict.fromkeys(("q", "dout"), "ROWS") if block_keys else dict.fromkeys(("k", "v"), "KEYS")
+    values: dict[str, Any] = {name: partial(_tiles, name, streamed.get(name)) for name in ("q", "k", "v", "dout")}
+    outputs = ("dk", "dv") if block_keys else ("out", "dq")
+    values |= {name: partial(_pieces, name, piece_bytes(space)) for name in outputs}
+    values["section"] = partial(_section, block_keys)
+    if block_keys:
         values["terms"] = lambda arguments: arguments["terms"].descriptor(4, arguments["ROWS"])
-    return autotune(offer(space), key=[])(heuristics(values | {"section": partial(_section, over_keys)})(function))
+    function = plain.attention_kernel(template, kernel, space.dtype)
+    own = {name: value for name, value in values.items() if name in function.arg_names}
+    return autotune(offer(space), key=[])(heuristics(own)(function))
 
 
 def suits_gluon(problem: AttentionProblem) -> bool:
@@ -88,36 +119,73 @@ def _supports(problem: AttentionProblem) -> bool:
 
 
 def _launch(problem: AttentionProblem, kernel: Any) -> None:
-    kernel[partial(_grid, False)](**_views(problem, "q", "k", "v", "out"), **problem.arguments("lse", "lse_rest"))
+    kernel[_grid("hopper")](**_views(problem, "q", "k", "v", "out"), **problem.arguments("lse", "lse_rest"))
+
+
+def _dkv_name(space: Space) -> str:
+    return "wide_hopper" if space.width > 128 else "dkv_hopper"
+
+
+def _after_dkv(name: str, space: Space) -> Any:
+    return plain.attention_kernel("attention_dkv_hopper", name, space.dtype)
 
 
 def _backward_kernels(problem: AttentionProblem) -> list[Any]:
     space = Space.of(problem)
-    dq, dkv = _tuned("dq_hopper", configs.dq_hopper, space), _tuned("dkv_hopper", configs.dkv_hopper, space)
-    return plain.backward_kernels(problem, dq, dkv)
+    dq, dkv = _tuned("dq_hopper", space), _tuned(_dkv_name(space), space)
+    return [*plain.backward_kernels(problem, dq, dkv), _after_dkv("dkv_from_parts", space)]
 
 
-def _launch_backward(problem: AttentionProblem, find_terms: Any, dq: Any, dkv: Any, dmask: Any) -> None:
-    terms, inputs = (
-        plain.launch_terms(problem, find_terms),
-        _views(problem, "q", "k", "v", "dout") | problem.arguments(),
-    )
-    dq[partial(_grid, False)](**inputs, **_views(problem, "dq"), terms=terms)
-    dkv[partial(_grid, True)](**inputs, **_views(problem, "dk", "dv"), terms=View(terms, terms.shape, terms.stride()))
+def _unordered_kernels(problem: AttentionProblem) -> list[Any]:
+    space = Space.of(problem)
+    dq, dkv = _after_dkv("dq_from_sums", space), _tuned("unordered_hopper", space)
+    return [*plain.backward_kernels(problem, dq, dkv), _after_dkv("dkv_from_parts", space)]
+
+
+def _launch_dkv(problem: AttentionProblem, dkv: Any, from_parts: Any, terms: Buffer, **dq: Any) -> None:
+    space, views = Space.of(problem), _views(problem, "q", "k", "v", "dout", "dk", "dv")
+    chosen = dkv[_grid(_dkv_name(space))](**views, **problem.arguments(), terms=View.of(terms), **dq)
+    if (parts := chosen.get("PARTS", 1)) > 1:
+        keys, gradients = 2048 // space.width, (problem.tensors[name].operand() for name in ("dk", "dv"))
+        grid = (problem.groups * ceil_div(problem.keys, keys),)
+        from_parts[grid](chosen["dk"].base, chosen["dv"].base, *gradients, problem.shape, keys, parts)
+
+
+def _launch_backward(
+    problem: AttentionProblem, find_terms: Any, dq: Any, dkv: Any, dmask: Any, from_parts: Any
+) -> None:
+    terms = plain.launch_terms(problem, find_terms)
+    dq[_grid("dq_hopper")](**_views(problem, "q", "k", "v", "dout", "dq"), **problem.arguments(), terms=terms)
+    _launch_dkv(problem, dkv, from_parts, terms)
     plain.launch_dmask(problem, dmask, terms)
 
 
+def _launch_unordered(
+    problem: AttentionProblem, find_terms: Any, from_sums: Any, dkv: Any, dmask: Any, from_parts: Any
+) -> None:
+    terms = plain.launch_terms(problem, find_terms)
+    heads, pitch = terms.shape[0], terms.shape[-1]
+    sums = Buffer((heads * pitch * Space.of(problem).width // 32, 32), torch.float32, zeroed=True)
+    _launch_dkv(problem, dkv, from_parts, terms, dq=View.of(sums).descriptor(128, 32))
+    from_sums[(heads * ceil_div(problem.queries, CONSUMER_ROWS),)](sums, **problem.arguments("dq"), num_warps=8)
+    plain.launch_dmask(problem, dmask, terms)
+
+
+def _supports_unordered(problem: AttentionProblem) -> bool:
+    """Keys that no query sees may hold NaN. Where a block would load such keys, they would spoil its ds @ k."""
+    rules, space = problem.rules, Space.of(problem)
+    return (
+        not problem.deterministic
+        and _supports(problem)
+        and rules.lengths is None
+        and not (rules.left is not None and rules.BOTTOM_RIGHT.value)
+        and padded(problem.shape.HEAD.value) == space.width
+        and bool(configs.unordered_hopper(space))
+    )
+
+
 HOPPER = Variant(
-    "hopper",
-    lambda problem: [_tuned("hopper", configs.hopper, Space.of(problem))],
-    _launch,
-    supports=_supports,
-    renamed=RENAMED,
+    "hopper", lambda problem: [_tuned("hopper", Space.of(problem))], _launch, supports=_supports, renamed=RENAMED
 )
-HOPPER_BACKWARD = Variant(
-    "hopper",
-    _backward_kernels,
-    _launch_backward,
-    supports=lambda problem: _supports(problem) and bool(configs.dkv_hopper(Space.of(problem))),
-    renamed=RENAMED,
-)
+HOPPER_BACKWARD = Variant("hopper", _backward_kernels, _launch_backward, supports=_supports, renamed=RENAMED)
+UNORDERED_BACKWARD = Variant("unordered", _unordered_kernels, _launch_unordered, supports=_supports_unordered)

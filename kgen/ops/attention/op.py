@@ -11,13 +11,14 @@ from torch import Tensor
 from kgen.autotune import Buffer, Definition, Problem, Workload, wrapper
 from kgen.ops.arguments import autocast_dtype, dense, flag, lowered, with_dense_rows
 from kgen.ops.attention import checking, references, workloads
-from kgen.ops.attention.hopper import GLUON_HAS_RUN, HOPPER, HOPPER_BACKWARD
+from kgen.ops.attention.hopper import GLUON_HAS_RUN, HOPPER, HOPPER_BACKWARD, UNORDERED_BACKWARD
 from kgen.ops.attention.layout import laid_out_as
 from kgen.ops.attention.options import Options, gather_options, matmul_precision, uses_tf32
 from kgen.ops.attention.plain import ONE_TILE, ONLINE, ONLINE_BACKWARD, SPLIT
 from kgen.ops.attention.problems import describe_attention
 from kgen.ops.attention.references import WHOLE, Region
 from kgen.ops.attention.shapes import arrange
+from kgen.ops.attention.sliced import SLICED, SLICED_BACKWARD
 from kgen.ops.built_in import BuiltIn, Named
 from kgen.strides import memory_of
 
@@ -107,6 +108,7 @@ class Attention(_Inputs, name="attention"):
 
     # The first variant may run unchecked, as under torch's deterministic flag. Gluon is young, and must earn that.
     variants = [SPLIT, HOPPER, ONE_TILE, ONLINE] if GLUON_HAS_RUN else [SPLIT, ONE_TILE, ONLINE, HOPPER]
+    variants += [SLICED]
     returns = "out", "lse", "lse_rest"
     nondifferentiable = ("lse_rest",)
     workloads = workloads.FORWARD
@@ -199,6 +201,7 @@ class AttentionBackward(_Inputs, name="attention.backward"):
     deterministic: bool = True
 
     variants = [HOPPER_BACKWARD, ONLINE_BACKWARD] if GLUON_HAS_RUN else [ONLINE_BACKWARD, HOPPER_BACKWARD]
+    variants += [SLICED_BACKWARD, UNORDERED_BACKWARD]
     returns = "dq", "dk", "dv", "dmask"
     workloads = workloads.BACKWARD
     backward = Definition.backward_by_reference

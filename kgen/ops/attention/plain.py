@@ -29,18 +29,18 @@ def _tuned(template: str, kernel: str, offer: Callable[[Space], list[Config]], s
     return autotune(offer(space), key=[])(attention_kernel(template, kernel, space.dtype))
 
 
-def _row_blocks(arguments: Arguments) -> int:
+def row_blocks(arguments: Arguments) -> int:
     sizes = arguments["sizes"]
     return untag(sizes.groups) * ceil_div(untag(sizes.queries) * sizes.GROUP.value, arguments["ROWS"])
 
 
-def _by_rows(arguments: Arguments) -> tuple[int]:
-    return (_row_blocks(arguments),)
+def by_rows(arguments: Arguments) -> tuple[int]:
+    return (row_blocks(arguments),)
 
 
 def _forward_variant(name: str, offer: Callable[[Space], list[Config]]) -> Variant:
     def launch(problem: AttentionProblem, kernel: Any) -> None:
-        kernel[_by_rows](**problem.arguments("q", "k", "v", "out", "lse", "lse_rest"))
+        kernel[by_rows](**problem.arguments("q", "k", "v", "out", "lse", "lse_rest"))
 
     return Variant(
         name,
@@ -51,7 +51,7 @@ def _forward_variant(name: str, offer: Callable[[Space], list[Config]]) -> Varia
 
 
 def _parts(arguments: Arguments) -> int:
-    that_fill = arguments["waves"] * current_gpu().sm_count // max(_row_blocks(arguments), 1)
+    that_fill = arguments["waves"] * current_gpu().sm_count // max(row_blocks(arguments), 1)
     return max(1, min(that_fill, untag(arguments["sizes"].keys) // arguments["KEYS"], MOST_PARTS))
 
 
@@ -69,7 +69,7 @@ def _split_kernels(space: Space) -> list[Any]:
 
 def _launch_split(problem: AttentionProblem, split: Any, merge: Any) -> None:
     pdl = current_gpu().capability >= (9, 0)
-    chosen = split[lambda meta: (_row_blocks(meta) * meta["parts"],)](**problem.arguments("q", "k", "v"), PDL=pdl)
+    chosen = split[lambda meta: (row_blocks(meta) * meta["parts"],)](**problem.arguments("q", "k", "v"), PDL=pdl)
     merge[(problem.groups * problem.group * problem.queries,)](
         chosen["partials"],
         chosen["parts"],
@@ -124,7 +124,7 @@ def _backward_kernels(problem: AttentionProblem) -> list[Any]:
 
 def _launch_backward(problem: AttentionProblem, find_terms: Any, dq: Any, dkv: Any, dmask: Any) -> None:
     terms = launch_terms(problem, find_terms)
-    dq[_by_rows](**problem.arguments("q", "k", "v", "dout", "dq"), terms=terms)
+    dq[by_rows](**problem.arguments("q", "k", "v", "dout", "dq"), terms=terms)
     dkv[lambda meta: (problem.groups * ceil_div(problem.keys, meta["KEYS"]),)](
         **problem.arguments("q", "k", "v", "dout", "dk", "dv"), terms=terms
     )

@@ -63,11 +63,13 @@ def crosses_edge(band, rows, first_key, end_key, rules):
 
 
 @triton.jit
-def is_seen(band, query, key, rules):
+def is_seen(band, query, key, first_key, rules):
+    # A thread's columns of an accumulator all share bits 1 and 2. With those in `origin`, `column` is a constant.
+    column, origin = (key - first_key) & ~6, first_key + ((key - first_key) & 6)
     if rules.right is None:
-        seen = key < band.length
+        seen = column < band.length - origin
     else:
-        seen = key < tl.minimum(query + (band.shift + untag(rules.right) + 1), band.length)
+        seen = column < tl.minimum(query + (band.shift + untag(rules.right) + 1), band.length) - origin
     if rules.left is not None:
-        seen = seen & (key >= query + (band.shift - untag(rules.left)))
+        seen = seen & (column >= query + (band.shift - untag(rules.left)) - origin)
     return seen

@@ -17,7 +17,7 @@ from kgen.primitives.tiles import untag
 class ScheduledBlock(NamedTuple):
     group: Any
     member: Any
-    """Which head of the group a block of queries is in."""
+    """Which head of the group a block of queries is in, or which part of the group a block of keys meets."""
     start: Any
     band: Any
     first: Any
@@ -43,18 +43,37 @@ def query_block(iteration, section, sizes, rules, CONSUMERS: gl.constexpr, KEYS:
 
 
 @gluon.jit
-def key_iterations(sizes, CONSUMERS: gl.constexpr):
-    return scheduler.iterations(untag(sizes.groups), gl.cdiv(untag(sizes.keys), CONSUMERS * CONSUMER_ROWS))
+def key_iterations(sizes, SLICES: gl.constexpr, PARTS: gl.constexpr):
+    return scheduler.iterations(untag(sizes.groups) * PARTS, gl.cdiv(untag(sizes.keys), SLICES * CONSUMER_ROWS))
 
 
 @gluon.jit
-def key_block(iteration, section, sizes, rules, CONSUMERS: gl.constexpr, ROWS: gl.constexpr):
-    groups, count = untag(sizes.groups), gl.cdiv(untag(sizes.keys), CONSUMERS * CONSUMER_ROWS)
-    number, rank = scheduler.assignment(iteration, groups, count, section)
-    group, start = heads.group_of(number, sizes), rank * (CONSUMERS * CONSUMER_ROWS)
+def key_block(iteration, section, sizes, rules, SLICES: gl.constexpr, ROWS: gl.constexpr, PARTS: gl.constexpr):
+    """To make more blocks, a group's heads may be cut into PARTS. `tiles` counts those of all the part's heads."""
+    count = gl.cdiv(untag(sizes.keys), SLICES * CONSUMER_ROWS)
+    number, rank = scheduler.assignment(iteration, untag(sizes.groups) * PARTS, count, section)
+    group, start = heads.group_of(number // PARTS, sizes), rank * (SLICES * CONSUMER_ROWS)
     band = band_of(group, sizes, rules)
-    first, end = queries_seeing(band, start, start + CONSUMERS * CONSUMER_ROWS, sizes, rules)
-    return ScheduledBlock(group, 0, start, band, first // ROWS * ROWS, gl.cdiv(end, ROWS) - first // ROWS)
+    first, end = queries_seeing(band, start, start + SLICES * CONSUMER_ROWS, sizes, rules)
+    tiles = (gl.cdiv(end, ROWS) - first // ROWS) * (sizes.GROUP // PARTS)
+    return ScheduledBlock(group, number % PARTS, start, band, first // ROWS * ROWS, tiles)
+
+
+@gluon.jit
+def query_tile(block, iteration, tile, sizes, ROWS: gl.constexpr, PARTS: gl.constexpr):
+    """Its head and first query.
+
+    Causal blocks all meet the last query. Programs start even iterations together, and end odd ones together. So they
+    go back from that query in the one and up to it in the other, and read the same tiles at the same time, from L2.
+    """
+    HEADS: gl.constexpr = sizes.GROUP // PARTS
+    place = gl.where(iteration % 2 == 0, block.tiles - 1 - tile, tile).to(gl.uint32)
+    return block.member * HEADS + (place % HEADS).to(gl.int32), block.first + (place // HEADS).to(gl.int32) * ROWS
+
+
+@gluon.jit
+def of_key_gradients(block, key, PARTS: gl.constexpr):
+    return block.group.batch[0], block.group.kv_head * PARTS + block.member, key, 0
 
 
 @gluon.jit

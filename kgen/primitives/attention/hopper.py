@@ -10,6 +10,7 @@ operand that is held there through a loop.
 
 from typing import Any, NamedTuple
 
+from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -20,7 +21,17 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 partition_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
+
+@gl._core.builtin
+def tma_add(descriptor: Any, coordinates: Any, buffer: Any, _semantic: Any = None) -> None:
+    """Triton 3.6 has the operation, but no name for it in Gluon."""
+    place = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, place, buffer.handle)
+
+
 CONSUMER_ROWS = gl.constexpr(64)
+# An accumulator's layout repeats after so many columns.
+THREAD_COLUMNS = gl.constexpr(8)
 SIXTEEN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -90,14 +101,36 @@ def buffers_for(descriptor, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def pipeline_for(descriptors, STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
-    """A stage is free again once CONSUMERS consumers have released it."""
+def _pipeline(buffers, ARRIVALS: gl.constexpr, CONSUMERS: gl.constexpr):
+    STAGES: gl.constexpr = buffers[0].shape[0]
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=len(descriptors))
+        mbarrier.init(full.index(stage), count=ARRIVALS)
         mbarrier.init(empty.index(stage), count=CONSUMERS)
-    return Pipeline([buffers_for(descriptor, STAGES) for descriptor in descriptors], full, empty)
+    return Pipeline(buffers, full, empty)
+
+
+@gluon.jit
+def pipeline_for(descriptors, STAGES: gl.constexpr, CONSUMERS: gl.constexpr):
+    """A stage is free again once CONSUMERS consumers have released it."""
+    return _pipeline([buffers_for(descriptor, STAGES) for descriptor in descriptors], len(descriptors), CONSUMERS)
+
+
+@gluon.constexpr_function
+def _shared_layout(columns, dtype):
+    return gl.NVMMASharedLayout.get_default_for([CONSUMER_ROWS.value, columns], dtype)
+
+
+@gluon.jit
+def pipeline_between(
+    DTYPE: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
+):
+    """One that consumers fill, with `hand_over`. A stage has a tile from each writer."""
+    buffers = ()
+    for _ in gl.static_range(WRITERS):
+        buffers += (gl.allocate_shared_memory(DTYPE, [STAGES, CONSUMER_ROWS, COLUMNS], _shared_layout(COLUMNS, DTYPE)),)
+    return _pipeline(buffers, WRITERS, READERS)
 
 
 @gluon.jit
@@ -113,7 +146,9 @@ def stage_of(pipe, step):
 
 @gluon.jit
 def _matrix(tile):
-    return tile.reshape([tile.shape[len(tile.shape) - 2], tile.shape[len(tile.shape) - 1]])
+    if len(tile.shape) > 2:
+        tile = tile.reshape([tile.shape[len(tile.shape) - 2], tile.shape[len(tile.shape) - 1]])
+    return tile
 
 
 @gluon.jit
@@ -137,16 +172,35 @@ def produce(pipe, step, descriptors, coordinates):
 
 
 @gluon.jit
-def wait_for(pipe, step):
+def hand_over(pipe, step, tile, WRITER: gl.constexpr):
+    stage = acquire(pipe, step)
+    pipe.buffers[WRITER].index(stage).store(tile)
+    hopper.fence_async_shared()
+    partition_barrier()
+    mbarrier.arrive(pipe.full.index(stage))
+
+
+@gluon.jit
+def wait_for(pipe, step, needed=True):
     """For a consumer: waits until the step's tiles have arrived, and returns them."""
     stage, phase = _stage_and_phase(pipe, step)
-    mbarrier.wait(pipe.full.index(stage), phase)
+    mbarrier.wait(pipe.full.index(stage), phase, needed)
     return [_matrix(buffers.index(stage)) for buffers in pipe.buffers]
 
 
 @gluon.jit
-def release(pipe, step):
-    mbarrier.arrive(pipe.empty.index(stage_of(pipe, step)))
+def held(pipe, step, iteration):
+    """The tiles of a step that has arrived, for one iteration of a loop.
+
+    `iteration` adds 0, but the compiler cannot tell. It would otherwise work out a wgmma descriptor for each slice of
+    each tile before the loop, and spill them.
+    """
+    return [_matrix(buffers.index(stage_of(pipe, step) + (iteration >> 30))) for buffers in pipe.buffers]
+
+
+@gluon.jit
+def release(pipe, step, needed=True):
+    mbarrier.arrive(pipe.empty.index(stage_of(pipe, step)), pred=needed)
 
 
 @gluon.jit
@@ -220,11 +274,51 @@ def scaled_rows(tile, factors):
 
 
 @gluon.jit
-def start_store(tile, buffer, descriptor, coordinates):
-    """Stores through shared memory, without waiting. The TMA unit drops what lies outside the tensor."""
+def _halved(tiles):
+    halves = ()
+    for i in gl.static_range(len(tiles)):
+        halves += gl.split(tiles[i].reshape([CONSUMER_ROWS, 2, tiles[i].shape[1] // 2]).permute(0, 2, 1))
+    return halves
+
+
+@gluon.jit
+def _in_pieces(tile, WIDTH: gl.constexpr):
+    """Cuts a tile into pieces of WIDTH columns, from left to right. No value leaves its register."""
+    pieces = (tile,)
+    for _ in gl.static_range(5):
+        if pieces[0].shape[1] > WIDTH:
+            pieces = _halved(pieces)
+    return pieces
+
+
+@gluon.jit
+def reduced_in_threads(tile, HOW: gl.constexpr):
+    """Reduces each row to THREAD_COLUMNS values, by "sum" or by "max". That takes no shuffle."""
+    pieces = _in_pieces(tile, THREAD_COLUMNS)
+    total = pieces[0]
+    for i in gl.static_range(1, len(pieces)):
+        total = total + pieces[i] if HOW == "sum" else gl.maximum(total, pieces[i])
+    return gl.convert_layout(total, accumulator_layout(THREAD_COLUMNS))
+
+
+@gluon.jit
+def fill(buffer, tile):
+    """Hands a tile to the TMA unit, once that has read what it was last given."""
     tma.store_wait(0)
     partition_barrier()
-    _matrix(buffer).store(tile.to(descriptor.dtype))
+    _matrix(buffer).store(tile)
     hopper.fence_async_shared()
     partition_barrier()
-    tma_store(descriptor, coordinates, buffer)
+
+
+@gluon.jit
+def start_store(tile, buffer, descriptor, coordinates):
+    """Stores through shared memory, without waiting. The TMA unit drops what lies outside the tensor.
+
+    A tile that is wider than the buffer goes in pieces.
+    """
+    WIDTH: gl.constexpr = buffer.shape[len(buffer.shape) - 1]
+    pieces = _in_pieces(tile.to(descriptor.dtype), WIDTH)
+    for i in gl.static_range(len(pieces)):
+        fill(buffer, pieces[i])
+        tma_store(descriptor, coordinates[:-1] + (i * WIDTH,), buffer)

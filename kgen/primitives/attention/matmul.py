@@ -8,23 +8,60 @@ from kgen.primitives.rounding import INTERPRETING, narrowed
 
 @triton.jit
 def dot(a, b, accumulator, TF32: tl.constexpr, FINE: tl.constexpr = False):
-    """`a` is rounded to the dtype of `b`. A float32 product is three TF32 ones, or if FINE six bfloat16 ones.
+    """`a` is rounded to the dtype of `b`. A float32 product is six bfloat16 ones, or for few rows three TF32 ones.
 
-    FINE halves the error. Give it fewer than four warps: as wgmma, under Triton 3.6, one such kernel faulted.
+    FINE asks for the six, which halve the error, on few rows too. Give it fewer than four warps: as wgmma, under
+    Triton 3.6, one such kernel faulted.
     """
     if a.dtype != b.dtype:
         a = narrowed(a, b.dtype)
-    if INTERPRETING:  # whose bfloat16 product is wrong
-        product = tl.dot(a.to(tl.float32), b.to(tl.float32), accumulator)
-    elif b.dtype != tl.float32:
-        product = tl.dot(a, b, accumulator)
+    if INTERPRETING or b.dtype != tl.float32:
+        product = _plain_dot(a, b, accumulator)
     elif TF32:
         product = tl.dot(_nearest_tf32(a), _nearest_tf32(b), accumulator, input_precision="tf32")
     elif FINE:
         product = tl.dot(a, b, accumulator, input_precision="bf16x6")
-    else:
+    elif a.shape[0] < 64:  # too few for wgmma, so all the pieces would be in registers
         product = tl.dot(a, b, accumulator, input_precision="tf32x3")
+    else:
+        product = from_pieces(pieces_of(a), pieces_of(b))
+        product = product if accumulator is None else accumulator + product
     return product
+
+
+@triton.jit
+def pieces_of(x):
+    """Three bfloat16 tiles that add up to a float32 one, the largest first."""
+    high = narrowed(x, tl.bfloat16)
+    rest = x - high.to(tl.float32)
+    middle = narrowed(rest, tl.bfloat16)
+    return high, middle, narrowed(rest - middle.to(tl.float32), tl.bfloat16)
+
+
+@triton.jit
+def small_terms(a, b, total):
+    """Adds all that matters of the product of two tiles' pieces, except a[0] @ b[0]."""
+    total = _plain_dot(a[2], b[0], _plain_dot(a[0], b[2], total))
+    return _plain_dot(a[0], b[1], _plain_dot(a[1], b[0], _plain_dot(a[1], b[1], total)))
+
+
+@triton.jit
+def without_nan(small):
+    """An infinity leaves NaN in its other pieces. A true NaN is in the first piece too."""
+    return tl.where(small == small, small, 0.0)
+
+
+@triton.jit
+def from_pieces(a, b):
+    """The small terms come first, since the tensor cores truncate what they add up."""
+    return _plain_dot(a[0], b[0], without_nan(small_terms(a, b, None)))
+
+
+@triton.jit
+def _plain_dot(a, b, accumulator):
+    if INTERPRETING:  # whose bfloat16 product is wrong
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, accumulator)
 
 
 @triton.jit

@@ -82,7 +82,7 @@ def masked(scores, mask, rows, key, first_key, band, rules):
     if rules.mask is not None:
         scores = scores + mask.to(tl.float32) if mask.dtype.is_floating() else tl.where(mask, scores, -float("inf"))
     if crosses_edge(band, rows, first_key, first_key + key.numel, rules):
-        scores = tl.where(is_seen(band, rows.query, key, rules), scores, -float("inf"))
+        scores = tl.where(is_seen(band, rows.query, key, first_key, rules), scores, -float("inf"))
     return scores
 
 

@@ -56,10 +56,15 @@ def fold(scores, old_max, row_sum, rules):
     row_max = max(old_max, max(s))        p = exp(s - row_max)
     rescale = exp(old_max - row_max)      row_sum = row_sum * rescale + sum(p)
     """
-    tile_max = tl.max(scores, 1)
-    row_max = tl.maximum(old_max, tile_max * (rules.scale * LOG2_E) if rules.UNSCALED else tile_max)
-    weights, rescale = weights_of(scores, row_max[:, None], rules), rescale_factor(old_max, row_max, rules)
+    weights, rescale, row_max = step(scores, tl.max(scores, 1), old_max, rules)
     return weights, rescale, row_max, row_sum * rescale + tl.sum(weights, 1)
+
+
+@triton.jit
+def step(scores, tile_max, old_max, rules):
+    """`fold`, without its two reductions."""
+    row_max = tl.maximum(old_max, tile_max * (rules.scale * LOG2_E) if rules.UNSCALED else tile_max)
+    return weights_of(scores, row_max[:, None], rules), rescale_factor(old_max, row_max, rules), row_max
 
 
 @triton.jit
