@@ -14,7 +14,7 @@ from kgen.primitives.rounding import narrowed
 @triton.jit
 def read(x, labels, dy, totals, tile, EVICT: tl.constexpr):
     rows = tile.rows
-    scores = tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT)
+    scores = tiles.load(x, tile, -float("inf"), EVICT)
     label, is_class, weight = classes.load(labels, rows)
     incoming = tl.load(tiles.row_pointers(dy, rows), rows.live).to(tl.float32) / tl.load(totals + 1)
     return scores.to(tl.float32), label - rows.tiled_start, tl.where(is_class, weight * incoming, 0.0)
@@ -37,11 +37,15 @@ def write(out, tile, values, stats):
 @triton.jit
 def cross_entropy_backward_inner_one_tile_bf16(
     x, labels, dy, totals, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(labels, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(totals, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, labels, dy, totals, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -119,11 +123,15 @@ def cross_entropy_backward_inner_split_write_bf16(
 @triton.jit
 def cross_entropy_backward_non_inner_one_tile_bf16(
     x, labels, dy, totals, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(labels, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(totals, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, labels, dy, totals, tile, "")
     stats = fold(None, values)
     write(out, tile, values, stats)
@@ -181,13 +189,17 @@ def cross_entropy_backward_non_inner_split_write_bf16(
 @triton.jit(do_not_specialize=["patience"])
 def cross_entropy_backward_inner_shared_bf16(
     x, labels, dy, totals, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(labels, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(totals, shape, parts, ROWS, TILE, AHEAD)
     values = read(x, labels, dy, totals, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -215,13 +227,17 @@ def cross_entropy_backward_inner_shared_bf16(
 @triton.jit(do_not_specialize=["patience"])
 def cross_entropy_backward_non_inner_shared_bf16(
     x, labels, dy, totals, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(labels, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(totals, shape, parts, ROWS, TILE, AHEAD)
     values = read(x, labels, dy, totals, tile, "")
     exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)

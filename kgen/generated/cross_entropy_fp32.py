@@ -14,7 +14,7 @@ from kgen.primitives.rounding import narrowed
 
 @triton.jit
 def read(x, tile, EVICT: tl.constexpr):
-    return tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT).to(tl.float32)
+    return tiles.load(x, tile, -float("inf"), EVICT).to(tl.float32)
 
 
 @triton.jit
@@ -57,11 +57,12 @@ def cross_entropy_total_fp32(sums, count, is_mean, out, totals, DEPTH: tl.conste
 @triton.jit
 def cross_entropy_inner_one_tile_fp32(
     x, losses, sums, logits, labels, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -125,11 +126,12 @@ def cross_entropy_inner_split_write_fp32(
 @triton.jit
 def cross_entropy_non_inner_one_tile_fp32(
     x, losses, sums, logits, labels, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     stats = fold(None, values)
     write(losses, sums, logits, labels, rows, stats)

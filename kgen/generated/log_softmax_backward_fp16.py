@@ -11,8 +11,8 @@ from kgen.primitives.online_softmax import exp
 @triton.jit
 def read(y, dy, tile, EVICT: tl.constexpr):
     # A pass that only folds does not use y, and the compiler drops that load.
-    log_probability = tl.load(tiles.pointers(y, tile), tile.live, 0.0, eviction_policy=EVICT)
-    gradient = tl.load(tiles.pointers(dy, tile), tile.live, 0.0, eviction_policy=EVICT)
+    log_probability = tiles.load(y, tile, 0.0, EVICT)
+    gradient = tiles.load(dy, tile, 0.0, EVICT)
     return log_probability.to(tl.float32), gradient.to(tl.float32)
 
 
@@ -30,11 +30,13 @@ def write(out, tile, values, stats):
 @triton.jit
 def log_softmax_backward_inner_one_tile_fp16(
     y, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(y, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, 1, ROWS, TILE, AHEAD)
     values = read(y, dy, tile, "")
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -112,11 +114,13 @@ def log_softmax_backward_inner_split_write_fp16(
 @triton.jit
 def log_softmax_backward_non_inner_one_tile_fp16(
     y, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(y, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, 1, ROWS, TILE, AHEAD)
     values = read(y, dy, tile, "")
     stats = fold(None, values)
     write(out, tile, values, stats)
@@ -174,13 +178,15 @@ def log_softmax_backward_non_inner_split_write_fp16(
 @triton.jit(do_not_specialize=["patience"])
 def log_softmax_backward_inner_shared_fp16(
     y, dy, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, y, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(y, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
     values = read(y, dy, tile, "")
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -208,13 +214,15 @@ def log_softmax_backward_inner_shared_fp16(
 @triton.jit(do_not_specialize=["patience"])
 def log_softmax_backward_non_inner_shared_fp16(
     y, dy, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, y, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(y, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
     values = read(y, dy, tile, "")
     exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)

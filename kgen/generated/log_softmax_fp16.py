@@ -9,7 +9,7 @@ from kgen.primitives import exchange, online_softmax, tiles
 
 @triton.jit
 def read(x, tile, EVICT: tl.constexpr):
-    return tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT).to(tl.float32)
+    return tiles.load(x, tile, -float("inf"), EVICT).to(tl.float32)
 
 
 @triton.jit
@@ -28,11 +28,12 @@ def write(out, tile, scores, stats):
 @triton.jit
 def log_softmax_inner_one_tile_fp16(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -110,11 +111,12 @@ def log_softmax_inner_split_write_fp16(
 @triton.jit
 def log_softmax_non_inner_one_tile_fp16(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     stats = fold(None, values)
     write(out, tile, values, stats)
@@ -172,13 +174,14 @@ def log_softmax_non_inner_split_write_fp16(
 @triton.jit(do_not_specialize=["patience"])
 def log_softmax_inner_shared_fp16(
     x, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -206,13 +209,14 @@ def log_softmax_inner_shared_fp16(
 @triton.jit(do_not_specialize=["patience"])
 def log_softmax_non_inner_shared_fp16(
     x, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)

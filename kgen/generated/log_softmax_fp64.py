@@ -9,7 +9,7 @@ from kgen.primitives import exchange, online_softmax, tiles
 
 @triton.jit
 def read(x, tile, EVICT: tl.constexpr):
-    return tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT).to(tl.float64)
+    return tiles.load(x, tile, -float("inf"), EVICT).to(tl.float64)
 
 
 @triton.jit
@@ -28,11 +28,12 @@ def write(out, tile, scores, stats):
 @triton.jit
 def log_softmax_inner_one_tile_fp64(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -110,11 +111,12 @@ def log_softmax_inner_split_write_fp64(
 @triton.jit
 def log_softmax_non_inner_one_tile_fp64(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     stats = fold(None, values)
     write(out, tile, values, stats)

@@ -12,7 +12,7 @@ from kgen.primitives import exchange, online_softmax, tiles
 
 @triton.jit
 def read(x, dy, tile, EVICT: tl.constexpr):
-    scores = tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT)
+    scores = tiles.load(x, tile, -float("inf"), EVICT)
     return scores.to(tl.float32), tl.load(tiles.row_pointers(dy, tile.rows), tile.rows.live).to(tl.float32)
 
 
@@ -32,11 +32,13 @@ def write(out, tile, values, stats):
 @triton.jit
 def logsumexp_backward_inner_one_tile_fp32(
     x, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, dy, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -114,11 +116,13 @@ def logsumexp_backward_inner_split_write_fp32(
 @triton.jit
 def logsumexp_backward_non_inner_one_tile_fp32(
     x, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, dy, tile, "")
     stats = fold(None, values)
     write(out, tile, values, stats)
@@ -176,13 +180,15 @@ def logsumexp_backward_non_inner_split_write_fp32(
 @triton.jit(do_not_specialize=["patience"])
 def logsumexp_backward_inner_shared_fp32(
     x, dy, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
     values = read(x, dy, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -210,13 +216,15 @@ def logsumexp_backward_inner_shared_fp32(
 @triton.jit(do_not_specialize=["patience"])
 def logsumexp_backward_non_inner_shared_fp32(
     x, dy, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
     values = read(x, dy, tile, "")
     exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)

@@ -12,7 +12,7 @@ from kgen.primitives import exchange, online_softmax, tiles
 
 @triton.jit
 def read(x, dy, tile, EVICT: tl.constexpr):
-    scores = tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT)
+    scores = tiles.load(x, tile, -float("inf"), EVICT)
     return scores.to(tl.float64), tl.load(tiles.row_pointers(dy, tile.rows), tile.rows.live).to(tl.float64)
 
 
@@ -32,11 +32,13 @@ def write(out, tile, values, stats):
 @triton.jit
 def logsumexp_backward_inner_one_tile_fp64(
     x, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, dy, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -114,11 +116,13 @@ def logsumexp_backward_inner_split_write_fp64(
 @triton.jit
 def logsumexp_backward_non_inner_one_tile_fp64(
     x, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, dy, tile, "")
     stats = fold(None, values)
     write(out, tile, values, stats)

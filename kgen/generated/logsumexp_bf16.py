@@ -9,7 +9,7 @@ from kgen.primitives import exchange, online_softmax, tiles
 
 @triton.jit
 def read(x, tile, EVICT: tl.constexpr):
-    return tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT).to(tl.float32)
+    return tiles.load(x, tile, -float("inf"), EVICT).to(tl.float32)
 
 
 @triton.jit
@@ -26,11 +26,12 @@ def write(out, rows, stats):
 @triton.jit
 def logsumexp_inner_one_tile_bf16(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -94,11 +95,12 @@ def logsumexp_inner_split_write_bf16(
 @triton.jit
 def logsumexp_non_inner_one_tile_bf16(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     stats = fold(None, values)
     write(out, rows, stats)

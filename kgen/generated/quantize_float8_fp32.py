@@ -12,7 +12,7 @@ LEAST_AMAX = tl.constexpr(1e-12)
 
 @triton.jit
 def read(x, tile, EVICT: tl.constexpr):
-    return tl.load(tiles.pointers(x, tile), tile.live, 0.0, eviction_policy=EVICT).to(tl.float32)
+    return tiles.load(x, tile, 0.0, EVICT).to(tl.float32)
 
 
 @triton.jit
@@ -42,11 +42,12 @@ def write_per_row(out, scales, POWER_OF_2: tl.constexpr, rows, stats):
 @triton.jit
 def quantize_float8_inner_one_tile_fp32(
     x, out, scales, POWER_OF_2: tl.constexpr, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -128,11 +129,12 @@ def quantize_float8_inner_split_write_fp32(
 @triton.jit
 def quantize_float8_non_inner_one_tile_fp32(
     x, out, scales, POWER_OF_2: tl.constexpr, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
     stats = fold(None, values)
     write(out, scales, POWER_OF_2, tile, values, stats)
@@ -189,3 +191,70 @@ def quantize_float8_non_inner_split_write_fp32(
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
         write(out, scales, POWER_OF_2, tile, read(x, tile, "evict_first"), stats)
+
+
+@triton.jit(do_not_specialize=["patience"])
+def quantize_float8_inner_shared_fp32(
+    x, out, scales, POWER_OF_2: tl.constexpr, slots, shape, patience,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
+):
+    """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
+    parts = tiles.tile_count(shape, TILE)
+    rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
+    part = tl.program_id(0) % parts
+    tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
+    values = read(x, tile, "")
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+    exchange.publish(slots, rows, parts, part, fold(None, values))
+    seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
+    if missing:
+        # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
+        for other in range(parts):
+            theirs = read(x, tiles.tile_of(rows, shape, other, TILE), "")
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
+        seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
+        if not RELOAD:
+            values = read(x, tile, "")  # loading again is cheaper than registers for two tiles
+    if RELOAD:  # from cache, which frees the registers during the wait
+        values = read(x, tile, "evict_first")
+    stats = amax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    if x.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, scales, POWER_OF_2, ends, end_values, stats)
+    write(out, scales, POWER_OF_2, tile, values, stats)
+    if part == 0:
+        write_per_row(out, scales, POWER_OF_2, rows, stats)
+
+
+@triton.jit(do_not_specialize=["patience"])
+def quantize_float8_non_inner_shared_fp32(
+    x, out, scales, POWER_OF_2: tl.constexpr, slots, shape, patience,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
+):
+    """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
+    parts = tiles.tile_count(shape, TILE)
+    rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
+    part = tl.program_id(0) % parts
+    tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
+    values = read(x, tile, "")
+    exchange.publish(slots, rows, parts, part, fold(None, values))
+    seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
+    if missing:
+        # The others may be unable to start until this program ends, so do their work. No wait is then open-ended.
+        for other in range(parts):
+            theirs = read(x, tiles.tile_of(rows, shape, other, TILE), "")
+            exchange.publish(slots, rows, parts, other, fold(None, theirs))
+        seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
+        if not RELOAD:
+            values = read(x, tile, "")  # loading again is cheaper than registers for two tiles
+    if RELOAD:  # from cache, which frees the registers during the wait
+        values = read(x, tile, "evict_first")
+    stats = amax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    write(out, scales, POWER_OF_2, tile, values, stats)
+    if part == 0:
+        write_per_row(out, scales, POWER_OF_2, rows, stats)

@@ -20,7 +20,7 @@ from kgen.primitives.tiles import untag
 
 @triton.jit
 def _load(operand, tile):
-    return tl.load(tiles.pointers(operand, tile), tile.live, 0.0).to(tl.float32)
+    return tiles.load(operand, tile, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -53,7 +53,12 @@ def rms_norm_backward_one_tile_fp32(
         tile = tiles.tile_of(rows, shape, index, TILE)
         x_tile, dy_tile = _load(x, tile), _load(dy, tile)
         through_residual = 0.0 if dtotal is None else _load(dtotal, tile)
+        # Beside a longer row the weight would spill, so each use loads it. Unlike policies keep the loads apart.
+        if TILE > 8192:
+            w = rms.load_weight(weight, tile, "evict_last")
         squares, products = tiles.sum_per_row(x_tile * x_tile), tiles.sum_per_row(x_tile * (dy_tile * w))
+        if TILE > 8192:
+            w = rms.load_weight(weight, tile)
         r = rms.inverse(squares, rows, eps)
         gradient = r * (dy_tile * w - x_tile * (r * tl.where(rows.live, r * products / rows.tiled_length, 0.0)))
         gradient += through_residual

@@ -10,9 +10,9 @@ from kgen.primitives.rounding import narrowed
 
 @triton.jit
 def read(x, residual, weight, tile, EVICT: tl.constexpr):
-    h = tl.load(tiles.pointers(x, tile), tile.live, 0.0, eviction_policy=EVICT).to(tl.float32)
+    h = tiles.load(x, tile, 0.0, EVICT).to(tl.float32)
     if residual is not None:
-        added = tl.load(tiles.pointers(residual, tile), tile.live, 0.0, eviction_policy=EVICT)
+        added = tiles.load(residual, tile, 0.0, EVICT)
         # The sum is normalised as it is stored, which is all that the backward pass has.
         h = narrowed(h + added.to(tl.float32), added.dtype).to(tl.float32)
     return h, rms.load_weight(weight, tile)
@@ -36,11 +36,14 @@ def write(out, total, eps, ROUND_FIRST: tl.constexpr, tile, values, stats):
 @triton.jit
 def rms_norm_inner_one_tile_fp32(
     x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(residual, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(weight, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, residual, weight, tile, "")
     stats = fold(None, values)
     write(out, total, eps, ROUND_FIRST, tile, values, stats)
@@ -98,11 +101,14 @@ def rms_norm_inner_split_write_fp32(
 @triton.jit
 def rms_norm_non_inner_one_tile_fp32(
     x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(residual, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(weight, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, residual, weight, tile, "")
     stats = fold(None, values)
     write(out, total, eps, ROUND_FIRST, tile, values, stats)

@@ -9,8 +9,8 @@ from kgen.primitives import exchange, sums, tiles
 
 @triton.jit
 def read(y, dy, scale, tile, EVICT: tl.constexpr):
-    probability = tl.load(tiles.pointers(y, tile), tile.live, 0.0, eviction_policy=EVICT).to(tl.float32)
-    gradient = tl.load(tiles.pointers(dy, tile), tile.live, 0.0, eviction_policy=EVICT).to(tl.float32)
+    probability = tiles.load(y, tile, 0.0, EVICT).to(tl.float32)
+    gradient = tiles.load(dy, tile, 0.0, EVICT).to(tl.float32)
     if scale is not None:
         gradient *= scale
     return probability, gradient
@@ -31,11 +31,14 @@ def write(out, tile, values, stats):
 @triton.jit
 def softmax_backward_inner_one_tile_bf16(
     y, dy, scale, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(y, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, 1, ROWS, TILE, AHEAD)
     values = read(y, dy, scale, tile, "")
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -113,11 +116,14 @@ def softmax_backward_inner_split_write_bf16(
 @triton.jit
 def softmax_backward_non_inner_one_tile_bf16(
     y, dy, scale, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(y, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, 1, ROWS, TILE, AHEAD)
     values = read(y, dy, scale, tile, "")
     stats = fold(None, values)
     write(out, tile, values, stats)
@@ -175,13 +181,16 @@ def softmax_backward_non_inner_split_write_bf16(
 @triton.jit(do_not_specialize=["patience"])
 def softmax_backward_inner_shared_bf16(
     y, dy, scale, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, y, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(y, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, parts, ROWS, TILE, AHEAD)
     values = read(y, dy, scale, tile, "")
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -209,13 +218,16 @@ def softmax_backward_inner_shared_bf16(
 @triton.jit(do_not_specialize=["patience"])
 def softmax_backward_non_inner_shared_bf16(
     y, dy, scale, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, y, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(y, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, parts, ROWS, TILE, AHEAD)
     values = read(y, dy, scale, tile, "")
     exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)

@@ -9,11 +9,11 @@ from kgen.primitives import exchange, online_softmax, tiles
 
 @triton.jit
 def read(x, mask, scale, tile, EVICT: tl.constexpr):
-    scores = tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT).to(tl.float32)
+    scores = tiles.load(x, tile, -float("inf"), EVICT).to(tl.float32)
     if scale is not None:
         scores = tl.where(tile.live, scores * scale, -float("inf"))  # a scale of 0 or less would spoil the padding
     if mask is not None:
-        bias = tl.load(tiles.pointers(mask, tile), tile.live, 0.0)
+        bias = tiles.load(mask, tile, 0.0)
         if mask.ptr.dtype.element_ty == tl.int1:
             scores = tl.where(bias, scores, -float("inf"))
         else:
@@ -36,11 +36,14 @@ def write(out, tile, scores, stats):
 @triton.jit
 def softmax_inner_one_tile_fp16(
     x, mask, scale, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(mask, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, mask, scale, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -118,11 +121,14 @@ def softmax_inner_split_write_fp16(
 @triton.jit
 def softmax_non_inner_one_tile_fp16(
     x, mask, scale, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(mask, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, mask, scale, tile, "")
     stats = fold(None, values)
     write(out, tile, values, stats)
@@ -180,13 +186,16 @@ def softmax_non_inner_split_write_fp16(
 @triton.jit(do_not_specialize=["patience"])
 def softmax_inner_shared_fp16(
     x, mask, scale, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(mask, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, parts, ROWS, TILE, AHEAD)
     values = read(x, mask, scale, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -214,13 +223,16 @@ def softmax_inner_shared_fp16(
 @triton.jit(do_not_specialize=["patience"])
 def softmax_non_inner_shared_fp16(
     x, mask, scale, out, slots, shape, patience,
-    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, RELOAD: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program takes one tile of a row, publishes its statistics and waits for the rest: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS)
     part = tl.program_id(0) % parts
     tile = tiles.tile_of(rows, shape, part, TILE)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(mask, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, parts, ROWS, TILE, AHEAD)
     values = read(x, mask, scale, tile, "")
     exchange.publish(slots, rows, parts, part, fold(None, values))
     seen, missing = exchange.poll(slots, rows, parts, patience, LANES)

@@ -9,11 +9,11 @@ from kgen.primitives import exchange, online_softmax, tiles
 
 @triton.jit
 def read(x, mask, scale, tile, EVICT: tl.constexpr):
-    scores = tl.load(tiles.pointers(x, tile), tile.live, -float("inf"), eviction_policy=EVICT).to(tl.float64)
+    scores = tiles.load(x, tile, -float("inf"), EVICT).to(tl.float64)
     if scale is not None:
         scores = tl.where(tile.live, scores * scale, -float("inf"))  # a scale of 0 or less would spoil the padding
     if mask is not None:
-        bias = tl.load(tiles.pointers(mask, tile), tile.live, 0.0)
+        bias = tiles.load(mask, tile, 0.0)
         if mask.ptr.dtype.element_ty == tl.int1:
             scores = tl.where(bias, scores, -float("inf"))
         else:
@@ -36,11 +36,14 @@ def write(out, tile, scores, stats):
 @triton.jit
 def softmax_inner_one_tile_fp64(
     x, mask, scale: tl.float64, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(mask, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, mask, scale, tile, "")
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
@@ -118,11 +121,14 @@ def softmax_inner_split_write_fp64(
 @triton.jit
 def softmax_non_inner_one_tile_fp64(
     x, mask, scale: tl.float64, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """A tile holds whole rows, so each input is read once."""
     rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
     tile = tiles.tile_of(rows, shape, 0, TILE)
+    tiles.prefetch(x, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(mask, shape, 1, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, 1, ROWS, TILE, AHEAD)
     values = read(x, mask, scale, tile, "")
     stats = fold(None, values)
     write(out, tile, values, stats)

@@ -4,15 +4,13 @@ import triton
 import triton.language as tl
 
 from kgen.primitives.rounding import narrowed
-from kgen.primitives.tiles import offset
+from kgen.primitives.tiles import NO_POLICY, column_pointers
 
 
 @triton.jit
-def load_weight(weight, tile):
+def load_weight(weight, tile, EVICT: tl.constexpr = NO_POLICY):
     """The weight at the tile's columns, as [1, TILE]."""
-    return (
-        1.0 if weight is None else tl.load(weight.ptr + offset(tile.position, weight.reduced_strides), tile.in_row, 0.0)
-    )
+    return 1.0 if weight is None else tl.load(column_pointers(weight, tile), tile.in_row, 0.0, eviction_policy=EVICT)
 
 
 @triton.jit

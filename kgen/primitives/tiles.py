@@ -17,11 +17,17 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import num_threads
 
 from kgen.primitives.rounding import INTERPRETING
 
 VECTOR = 8
 PEEL = tl.constexpr(16)
+PER_LANE = tl.constexpr(VECTOR)
+NO_POLICY = tl.constexpr("")
+# What one prefetch brings in. Two for the same bytes each read memory, unless one instruction makes both.
+PREFETCH_BYTES = tl.constexpr(64)
+PREFETCH = tl.constexpr("{ .reg .pred live; setp.ne.b32 live, $2, 0; @live prefetch.global.L2 [$1]; }")
 
 
 def tag(number: int, aligned: bool = False) -> int:
@@ -77,6 +83,8 @@ class Operand(NamedTuple):
     reduced_strides: tuple[Any, ...]
     PEELED: Any
     """A constexpr: whether its rows are peeled."""
+    NARROW: Any = tl.constexpr(False)
+    """A constexpr: its rows run along memory, but have to be read one element at a time."""
 
 
 class Rows(NamedTuple):
@@ -200,6 +208,56 @@ def pointers(operand, tile):
     if operand.PEELED:
         start = (start + PEEL - 1) // PEEL * PEEL
     return operand.ptr + start + offset(tile.position, operand.reduced_strides)
+
+
+@triton.jit
+def _by_lanes(tile, LANES: tl.constexpr):
+    return tile.reshape([tile.shape[0], tile.shape[1] // LANES, LANES]).permute(1, 0, 2).reshape([tile.numel])
+
+
+@triton.jit
+def load(operand, tile, other, EVICT: tl.constexpr = NO_POLICY):
+    """`other` fills the places that are not live."""
+    addresses = pointers(operand, tile)
+    ROWS: tl.constexpr = addresses.shape[0]
+    if operand.NARROW and ROWS > 1:
+        # Triton would give each lane one element of a row, and then shuffle for each. In this order it gets several.
+        LANES: tl.constexpr = max(1, addresses.shape[1] // PER_LANE)
+        values = tl.load(_by_lanes(addresses, LANES), _by_lanes(tile.live, LANES), other, eviction_policy=EVICT)
+        values = values.reshape([addresses.shape[1] // LANES, ROWS, LANES]).permute(1, 0, 2).reshape(addresses.shape)
+    else:
+        values = tl.load(addresses, tile.live, other, eviction_policy=EVICT)
+    return values
+
+
+@triton.jit
+def prefetch(operand, shape, parts, ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr):
+    """Brings into L2 the tile that lies AHEAD KiB further on, where each program takes one of a row's `parts` tiles.
+
+    A program reads nothing while it reduces, waits and writes. A prefetch takes no register and is not waited for, so
+    it keeps memory busy however few programs fit on an SM. An argument that is no Operand is passed over.
+    """
+    if AHEAD > 0 and not INTERPRETING and isinstance(operand, tl.tuple):
+        _prefetch(operand, shape, parts, ROWS, TILE, AHEAD)
+
+
+@triton.jit
+def _prefetch(operand, shape, parts, ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr):
+    BYTES: tl.constexpr = max(1, operand.ptr.dtype.element_ty.primitive_bitwidth // 8)
+    # One request for every STEP elements of memory. With fewer requests than threads, several warps would make each.
+    STEP: tl.constexpr = max(1, min(PREFETCH_BYTES // BYTES, ROWS * TILE // num_threads()))
+    ALONG: tl.constexpr = min(STEP, TILE) if isinstance(operand.reduced_strides[-1], int) else 1
+    DOWN: tl.constexpr = STEP // ALONG
+    later = tl.program_id(0) + tl.cdiv(AHEAD * 1024 // BYTES, ROWS * TILE)
+    is_broadcast = untag(operand.row_strides[-1]) == 0  # and so in cache already
+    if (ALONG > 1 or isinstance(operand.row_strides[-1], int)) and later < tl.num_programs(0) and not is_broadcast:
+        block, blocks = later // parts, tl.cdiv(untag(shape.rows), ROWS)
+        row = block % blocks * ROWS + tl.arange(0, max(1, ROWS // DOWN))[:, None] * DOWN
+        column = later % parts * TILE + tl.arange(0, TILE // ALONG)[None, :] * ALONG
+        start = offset(unravel(block // blocks, shape.batch) + unravel(row, shape.run), operand.row_strides)
+        addresses = operand.ptr + start + offset(unravel(column, shape.reduced), operand.reduced_strides)
+        live = (row < untag(shape.rows)) & (row % DOWN == 0) & (column < untag(shape.n))
+        tl.inline_asm_elementwise(PREFETCH, "=r,l,r", [addresses, live.to(tl.int32)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

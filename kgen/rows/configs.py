@@ -24,6 +24,8 @@ CROSSWISE_ROWS = 32
 ROWS_FOR_LONE_WARPS = 32768
 # A shared row is of use only while all its programs run at once, and each of them reads every part's statistics.
 MOST_SHARED_PARTS, MOST_SHARED_SLOTS = 128, 1024
+# Prefetched lines that wait longer in L2 are evicted before they are read.
+PREFETCHED_KIB = 3072
 
 
 class Space(NamedTuple):
@@ -68,6 +70,16 @@ def one_tile(space: Space) -> list[Config]:
         shapes = [(width, 2 * depth, 1), (width, depth, 1), (width, deepest, 1)]
     if width == CROSSWISE_ROWS:
         shapes += [(width // 2, 2 * depth, 1)] if space.n > 64 else [(2 * width, 2 * depth, 2)]
+    if space.crosswise:
+        prefetching = shapes[:2] + shapes[-1:]
+    elif not space.vectorised:
+        prefetching = [(width, depth, 2), (width, depth // 2, 2)]
+    else:
+        prefetching = [] if space.reads_two else shapes[:1]
+    return _whole_rows(space, shapes) + _prefetching(space, _whole_rows(space, prefetching))
+
+
+def _whole_rows(space: Space, shapes: Iterable[tuple[int, int, int]]) -> list[Config]:
     configs = []
     for least_rows, depth, least_warps in shapes:
         rows = min(space.run, max(least_rows, least_warps * WARP * depth // space.n))
@@ -75,6 +87,14 @@ def one_tile(space: Space) -> list[Config]:
         if rows * space.n <= LARGEST_TILE and warps <= MOST_WARPS:
             configs.append(Config({"ROWS": rows, "TILE": space.n}, num_warps=warps))
     return distinct(configs)
+
+
+def _prefetching(space: Space, configs: Iterable[Config]) -> list[Config]:
+    """The same configs with a prefetch, for an input large enough to have something ahead."""
+    if space.rows * space.n * space.dtype.itemsize < 4 * PREFETCHED_KIB << 10:
+        return []
+    ahead = {"AHEAD": PREFETCHED_KIB // (1 + space.reads_two)}
+    return [Config(one.kwargs | ahead, num_warps=one.num_warps, maxnreg=one.maxnreg) for one in configs]
 
 
 def online(space: Space) -> list[Config]:
@@ -117,7 +137,7 @@ def split(space: Space) -> list[Config]:
 
 def shared(space: Space) -> list[Config]:
     """Programs wait with their tile in registers, so a cap on those, which lets more of them run, often wins."""
-    if space.dtype == torch.float64 or space.per_row or space.n * space.width <= 8192:
+    if space.dtype == torch.float64 or space.per_row or not space.may_split or space.n * space.width <= 8192:
         return []
     width, is_half = space.width, space.dtype.itemsize == 2
     shapes: list[tuple[int, int, int, bool, int | None]]  # rows, depth, warps, reload, registers
@@ -127,6 +147,8 @@ def shared(space: Space) -> list[Config]:
         shapes = [(width // 2, 32, 8, False, 128), (width, 32, 16, False, None), (width, 32, 8, True, 80)]
     elif width == CROSSWISE_ROWS:
         shapes = [(width, 64, 8, False, 128), (width, 64, 16, False, None)]
+        # Whole cache lines stream faster than half ones, but leave room for only one program on an SM.
+        shapes[1:1] = [(2 * width, 64, 16, False, None)] if is_half and space.run > width else []
     elif space.reads_two:
         shapes = [(width, 32, 4, True, None), (width, 32, 4, True, 64), (width, 16, 4, True, 40)]
     elif is_half:
@@ -141,7 +163,8 @@ def shared(space: Space) -> list[Config]:
             lanes = max(parts, WARP * warps // rows)  # see exchange.poll
             values = {"ROWS": rows, "TILE": tile, "LANES": lanes, "RELOAD": reload}
             configs.append(Config(values, num_warps=warps, maxnreg=registers))
-    return configs
+    # A tile that is loaded again needs the room in L2.
+    return configs + _prefetching(space, [config for config in configs[:2] if not config.kwargs["RELOAD"]])
 
 
 def _slots_are_small(space: Space, parts: int) -> bool:

@@ -73,6 +73,7 @@ def arrange(
     peeled = (
         may_peel and len(along) == len(full) > len(aligned) and _can_peel(axes, [buffers[name] for name in full], full)
     )
+    narrow = len(along) == len(unit) and not aligned and not peeled
     rows_aligned, n_aligned = bool(aligned - along), bool(aligned & along)
 
     def tagged(name: str, axes: Sequence[Axis]) -> tuple[Any, ...]:
@@ -105,7 +106,13 @@ def arrange(
             n=tag(n, n_aligned),
         ),
         operands={
-            name: Operand(buffer, tagged(name, batch + run), tagged(name, reduced), FLAGS[peeled and name in full])
+            name: Operand(
+                buffer,
+                tagged(name, batch + run),
+                tagged(name, reduced),
+                PEELED=FLAGS[peeled and name in full],
+                NARROW=FLAGS[narrow and name in along],
+            )
             for name, buffer in buffers.items()
         },
         name=", ".join(words),

@@ -222,6 +222,15 @@ def test_any_strides():
         assert fused(a, b).stride() == (F.silu(a) * b).stride()
 
 
+@needs_gpu
+@pytest.mark.parametrize("shape, dim", [((200_001, 21), 1), ((131, 50257), 1), ((7, 150, 4200), 1)])
+def test_every_config_of_inputs_large_enough_to_prefetch(shape, dim):
+    fused = kgen.fuse(lambda x, keep: (x * keep).softmax(dim))
+    x, keep = randn(*shape), randn(*shape) > -1
+    for _, y in every_schedule(lambda: fused(x, keep), every_config=True):
+        torch.testing.assert_close(y, fused.__wrapped__(x, keep), rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0)])
 def test_empty_inputs(shape):
     assert_same(kgen.fuse(lambda x, w: ((x * w).softmax(-1), x.sum(-1), w.sum(-1))), randn(*shape), randn(shape[1]))

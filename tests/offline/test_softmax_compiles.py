@@ -35,6 +35,19 @@ def test_compiles_with_wide_loads_and_no_shuffled_tile(name, dtype):
             assert arguments["ROWS"] * arguments["LANES"] >= 32 * arguments["num_warps"]
 
 
+@pytest.mark.parametrize("shape, dim", [((16384, 4096), 1), ((4096, 50257), 1), ((64, 1024, 1024), 1)])
+def test_only_the_bf16_configs_that_ask_for_it_prefetch(shape, dim):
+    candidates = Job(operators()["softmax"], Workload(shape, torch.bfloat16, dim)).task().candidates
+    prefetching = [candidate for candidate in candidates if "AHEAD" in candidate.config]
+    first, last = (candidate.calls[0].compile().asm["ptx"] for candidate in (candidates[0], prefetching[-1]))
+    assert "prefetch.global.L2" not in first and "prefetch.global.L2" in last
+
+
+def test_a_lane_takes_eight_elements_of_a_short_unaligned_bf16_row():
+    call = Job(operators()["softmax"], Workload((100_000, 7), torch.bfloat16)).task().candidates[0].calls[0]
+    assert call.arguments["TILE"] == 8 and "shfl.sync.bfly" not in call.compile().asm["ptx"]
+
+
 def test_a_new_process_finds_fp32_binaries_on_disk_whatever_was_compiled_before_them(tmp_path):
     script = """
 import sys, torch, triton

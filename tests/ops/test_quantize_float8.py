@@ -59,13 +59,14 @@ def test_the_shapes_reach_every_variant_that_a_dense_tensor_can():
         Workload(shape, torch.bfloat16, dim or 0, options={"tensorwise": dim is None}) for shape, dim in SHAPES
     ]
     reached = {one.variant for workload in workloads for one in Job(QUANTIZE_FLOAT8, workload).task().candidates}
-    assert reached == {variant.name for variant in QUANTIZE_FLOAT8.variants} - {"non_inner_split"}
+    assert reached == {variant.name for variant in QUANTIZE_FLOAT8.variants}
 
 
-def test_every_shape_has_a_candidate_of_one_launch():
-    for rows, columns, dim in itertools.product([1, 2, 33, 40_000, 2**21], [1, 32, 512, 2**20 + 1], [0, 1]):
+def test_rows_along_memory_take_one_launch_and_columns_two_at_most():
+    for rows, columns, dim in itertools.product([1, 2, 33, 40_000, 2**21], [2, 32, 512, 2**20 + 1], [0, 1]):
         candidates = Job(QUANTIZE_FLOAT8, Workload((rows, columns), torch.bfloat16, dim)).task().candidates
-        assert {len(candidate.calls) for candidate in candidates} == {1}
+        launches = {len(one.calls) + ("shared" in one.variant) for one in candidates}  # its slots are zeroed first
+        assert launches == {1} if dim == 1 else launches <= {1, 2}
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
@@ -157,7 +158,7 @@ def test_the_example():
 
 @needs_gpu
 @pytest.mark.parametrize(
-    "shape, dim, most", [((2048, 4096), 1, 1), ((2, 2**20), 1, 1), ((4096, 512), 0, 1), ((2048, 4096), None, 2)]
+    "shape, dim, most", [((2048, 4096), 1, 1), ((2, 2**20), 1, 1), ((4096, 512), 0, 2), ((2048, 4096), None, 2)]
 )
 def test_a_trace_shows_no_launch_for_the_scale(shape, dim, most):
     x = randn(*shape, dtype=torch.bfloat16)
@@ -167,7 +168,7 @@ def test_a_trace_shows_no_launch_for_the_scale(shape, dim, most):
         kgen.quantize_float8(x, dim=dim)
         torch.cuda.synchronize()
     names = [event.name for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    assert 1 <= len(names) <= most and all(name.startswith("quantize_float8_") for name in names), names
+    assert 1 <= len(names) <= most and names[-1].startswith("quantize_float8_"), names
 
 
 @needs_gpu

@@ -30,6 +30,29 @@ def test_every_variant_matches_the_reference(name, dtype):
     assert ran == {variant.name for variant in operator.variants if can_share or "shared" not in variant.name}
 
 
+@pytest.mark.parametrize("n", [3, 21, 33] if ON_GPU else [5, 33])
+def test_short_unaligned_rows(n):
+    x, mask = randn(3, 301, n + 2, dtype=torch.bfloat16)[..., 1:-1], randn(301, n) > -1
+    mask[:, 0] = True
+    for _, y in forced(family.SOFTMAX, x, -1, None, None, mask):
+        assert_accurate(y, family.SOFTMAX.reference, x, -1, None, None, mask, dim=-1)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "shape, dim", [((400_001, 21), 1), ((2051, 4000), 1), ((131, 50257), 1), ((7, 150, 8200), 1), ((5000, 1304), 0)]
+)
+@pytest.mark.parametrize("name", ["softmax", "log_softmax.backward"])
+def test_configs_that_prefetch_give_the_same_result(name, shape, dim):
+    operator = operators()[name]
+    args = Job(operator, Workload(shape, torch.bfloat16, dim)).task().random_arguments()
+    task = operator.task(args)
+    prefetching = [candidate for candidate in task.candidates if "AHEAD" in candidate.config]
+    assert prefetching or (name != "softmax" and shape[1] >= 4000)
+    for candidate in prefetching:
+        assert_accurate(task.plan(candidate)(args), operator.reference, *args, dim=dim)
+
+
 def special_rows(n, dtype):
     x = randn(8, n, dtype=dtype)
     x[0] = -INF

@@ -47,8 +47,11 @@ class Body:
     def load(self, tile: str, eviction: str = "") -> str:
         """Enters it, and starts its loads at once. Weights come from cache, and wait until they are needed."""
         self.enter(tile, eviction)
-        inputs = [node for node in self._kernels.nodes if self._load_of(node) == "tile"]
-        return self._define(self._on(tile), inputs)
+        return self._define(self._on(tile), self._tiled_inputs())
+
+    def prefetch(self, parts: int | str) -> str:
+        sources = [self._kernels.parameters[node.value] for node in self._tiled_inputs()]
+        return "\n".join(f"tiles.prefetch({source}, shape, {parts}, ROWS, TILE, AHEAD)" for source in sources)
 
     def initial(self, number: int) -> str:
         kernels = self._kernels
@@ -126,6 +129,9 @@ class Body:
             printer.expression(node)
         return printer.take_lines()
 
+    def _tiled_inputs(self) -> list[Node]:
+        return [node for node in self._kernels.nodes if self._load_of(node) == "tile"]
+
     def _load_of(self, node: Node) -> str | None:
         return self._kernels.load_of(node) if node.op == "input" else None
 
@@ -149,5 +155,5 @@ class Body:
         if how == "column":
             return f"tl.load(tiles.column_pointers({source}, {tile}), {tile}.in_row, 0){widened}"
         padding = '-float("inf")' if kernels.padding.get(node) else "0"
-        policy = f', eviction_policy="{self._eviction}"' * bool(self._eviction and tile != "ends")
-        return f"tl.load(tiles.pointers({source}, {tile}), {tile}.live, {padding}{policy}){widened}"
+        policy = f', "{self._eviction}"' * bool(self._eviction and tile != "ends")
+        return f"tiles.load({source}, {tile}, {padding}{policy}){widened}"

@@ -56,7 +56,7 @@ class QuantizeFloat8(BuiltIn, name="quantize_float8"):
     dim: int | None
     power_of_2: bool
 
-    variants = row_variants("one_tile", "split", "online")
+    variants = row_variants()
     returns = nondifferentiable = "q", "scale"
     workloads = WORKLOADS
     edge_cases = EDGE_CASES
@@ -77,7 +77,7 @@ class QuantizeFloat8(BuiltIn, name="quantize_float8"):
             {"out": q, "scales": scale, "POWER_OF_2": self.power_of_2},
             per_row=["scales"],
             layout=["tensorwise"] * is_tensorwise + ["power_of_2"] * self.power_of_2,
-            may_split=is_tensorwise,
+            may_split=self.dim is None or self.input.stride()[self.dim] != 1,
         )
 
     def is_empty(self) -> bool:
