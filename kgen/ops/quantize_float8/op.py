@@ -77,7 +77,7 @@ class QuantizeFloat8(BuiltIn, name="quantize_float8"):
             {"out": q, "scales": scale, "POWER_OF_2": self.power_of_2},
             per_row=["scales"],
             layout=["tensorwise"] * is_tensorwise + ["power_of_2"] * self.power_of_2,
-            may_split=self.dim is None or self.input.stride()[self.dim] != 1,
+            may_split=self.dim is None or (q.ndim > 0 and self.input.stride()[self.dim] != 1),
         )
 
     def is_empty(self) -> bool:
