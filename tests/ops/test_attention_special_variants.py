@@ -130,3 +130,12 @@ def test_five_products_through_autograd_with_nan_that_no_query_sees():
     with only("hopper", backward="unordered"):
         unordered = gradients(deterministic=False)
     torch.testing.assert_close(unordered, ordered, rtol=2**-9, atol=2**-9)
+
+
+@needs_hopper
+def test_no_parts_where_the_number_of_keys_has_no_bound():
+    def has_parts(keys):
+        task = Job(ATTENTION_BACKWARD, Workload((1, 8, 1, 256, keys, 128), torch.bfloat16)).task()
+        return any("PARTS" in candidate.config for candidate in task.candidates)
+
+    assert has_parts(16384) and not has_parts(16385)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from triton import Config
 
-from kgen.ops.attention.problems import AttentionProblem
+from kgen.ops.attention.problems import MOST_KEYS, AttentionProblem
 from kgen.primitives.attention.heads import padded
 
 # A split pays only while there are few rows, and too few groups to fill the GPU.
@@ -140,7 +140,8 @@ def unordered_hopper(space: Space) -> list[Config]:
 def _in_parts(space: Space, block_keys: int, configs: list[Config]) -> list[Config]:
     """Few blocks of keys cannot keep every SM busy. Then the first config is also offered with each group in parts."""
     blocks, divisors = space.groups * space.keys // block_keys, [n for n in range(2, 17) if space.group % n == 0]
-    if blocks >= MANY_BLOCKS or not divisors:
+    # Each part has its own dK and dV in fp32, and the last bucket's keys have no bound.
+    if blocks >= MANY_BLOCKS or not divisors or space.keys >= MOST_KEYS:
         return configs
     counts = {
         next((n for n in divisors if n * blocks >= least), divisors[-1]) for least in (MANY_BLOCKS // 4, MANY_BLOCKS)
