@@ -7,6 +7,7 @@ import pytest
 import torch
 from built_ins import ATTENTION, ATTENTION_BACKWARD
 from helpers import python
+from machine_code import disassembled, unset_descriptors
 
 from kgen.autotune import Buffer, Workload
 from kgen.autotune.operators.jobs import Job
@@ -44,6 +45,25 @@ def test_every_kernel_compiles(dtype):
         binary = call.compile()
         wide_load = r"cp\.async\.bulk\.tensor" if "hopper" in name else r"cp\.async\.cg|ld\.global\S*\.v4"
         assert re.search(wide_load, binary.asm["ptx"]) and binary.metadata.shared <= 232448, name
+
+
+@pytest.mark.parametrize(
+    "dtype, tf32, size, value_size, queries",
+    [("fp32", False, 40, 24, 411), ("fp32", True, 16, 16, 411), ("fp32", True, 64, 64, 5), ("bf16", False, 16, 64, 20)],
+)
+def test_no_wgmma_descriptor_is_left_unset(dtype, tf32, size, value_size, queries):
+    dtype = getattr(torch, DTYPES[dtype].full_name)
+    shapes = (2, 3, queries, size), (2, 1, 128, size), (2, 1, 128, value_size), (2, 3, queries, 128)
+    inputs = *(Buffer(shape, dtype) for shape in shapes), None, None, Options(tf32=tf32)
+    forward = OperatorTask(ATTENTION, (*inputs, True), torch.device("cpu"))
+    out, *_ = outputs = forward.problem.outputs
+    backward = OperatorTask(ATTENTION_BACKWARD, (*inputs, out, None, *outputs, True, True), forward.device)
+    calls = [call for task in (forward, backward) for candidate in task.candidates for call in candidate.calls]
+    for binary in {call.compile() for call in calls}:
+        if "wgmma" in binary.asm["ptx"]:
+            assert not unset_descriptors(disassembled(binary)), binary.name
+            swizzles = set(re.findall(r"swizzlingByteWidth = (\d+)", binary.asm["ttgir"]))
+            assert len(swizzles) == 1 or "hopper" in binary.name, "only Gluon's tiles have an address each"
 
 
 def test_a_growing_cache_compiles_as_its_buckets_do(launches):

@@ -100,7 +100,7 @@ def test_every_gluon_backward_config(shape, options):
     task, expectation = ATTENTION_BACKWARD.task(args), Expectation(ATTENTION_BACKWARD.reference, args)
     candidates = [candidate for candidate in task.candidates if candidate.variant != "online"]
     assert any(one.variant == "unordered" for one in candidates) == (shape[-1] <= 128)
-    assert any("PARTS" in one.config for one in candidates) == (shape[1] > shape[2])
+    assert any("PARTS" in one.config for one in candidates) == (shape[1] > shape[2] and shape[4] <= 1024)
     for candidate in candidates:
         first, second = (task.plan(candidate)(args) for _ in range(2))
         assert expectation.fault(first) is None, candidate.name

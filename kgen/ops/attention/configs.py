@@ -29,6 +29,8 @@ class Space(NamedTuple):
     dtype: torch.dtype
     width: int
     """The larger head size, padded."""
+    lesser_width: int
+    tf32: bool
     groups: int
     group: int
     rows: int
@@ -39,22 +41,33 @@ class Space(NamedTuple):
 
     @classmethod
     def of(cls, problem: AttentionProblem) -> "Space":
-        width = padded(max(problem.shape.HEAD.value, problem.shape.VALUE_HEAD.value))
+        lesser_width, width = sorted(padded(size.value) for size in (problem.shape.HEAD, problem.shape.VALUE_HEAD))
         groups, queries, keys = map(problem.bucket, ("groups", "queries", "keys"))
         rules = problem.rules
         register_pressure = any(rule is not None for rule in (rules.mask, rules.dropout, rules.softcap))
-        return cls(
-            problem.dtype, width, groups, problem.group, padded(queries * problem.group), keys, register_pressure
-        )
+        sizes = groups, problem.group, padded(queries * problem.group), keys
+        return cls(problem.dtype, width, lesser_width, rules.TF32.value, *sizes, register_pressure)
 
     @property
     def row_bytes(self) -> int:
         return self.width * self.dtype.itemsize
 
+    def mixes_swizzles(self, rows: int, keys: int) -> bool:
+        """Whether wgmma's operands would differ in swizzle, which follows their contiguous side up to 128 bytes.
+
+        If two such tiles take turns at one address, ptxas 12.8 may leave a descriptor unset, and the kernel faults.
+        Fewer than 64 rows, or than four warps, keep a kernel off wgmma.
+        """
+        sides, widest = [self.width, self.lesser_width], 64
+        if self.tf32:  # whose operands are all contiguous along the side that is summed
+            sides, widest = [*sides, rows, keys], 32
+        return len({min(side, widest) for side in sides}) > 1
+
 
 def one_tile(space: Space) -> list[Config]:
     fits = space.keys <= 128 and space.keys * space.row_bytes <= 1 << 15 and space.row_bytes <= 256
-    return _plain(space, [(64, space.keys, 4, 1)] if fits else [])
+    rows = 32 if space.mixes_swizzles(64, space.keys) else 64
+    return [Config({"ROWS": min(rows, space.rows), "KEYS": space.keys}, num_stages=1)] if fits else []
 
 
 def online(space: Space) -> list[Config]:
@@ -78,7 +91,8 @@ def split(space: Space) -> list[Config]:
     """`waves` is how many programs each SM should get. Only unpipelined loads can STREAM."""
     if space.rows > MOST_SPLIT_ROWS or space.groups > MOST_SPLIT_GROUPS or space.keys < FEWEST_SPLIT_KEYS:
         return []
-    rows, keys = min(space.rows, 16 if space.dtype == torch.float32 else 64), min(64, (1 << 14) // space.row_bytes)
+    keys = min(64, (1 << 14) // space.row_bytes)
+    rows = min(space.rows, 16 if space.dtype == torch.float32 else 32 if space.mixes_swizzles(64, keys) else 64)
     shapes = [(keys, 3, 1), (2 * keys, 1, 2), (2 * keys, 1, 4)] if rows <= 32 else [(keys, 3, 1), (keys, 1, 2)]
     return [
         Config({"ROWS": rows, "KEYS": keys, "STREAM": stages == 1, "waves": waves}, num_stages=stages)
@@ -102,7 +116,8 @@ def dkv(space: Space) -> list[Config]:
 
 
 def sliced(space: Space) -> list[Config]:
-    pays = space.dtype == torch.float32 and space.width >= 128 and min(space.rows, space.keys) >= FEWEST_SLICED_ROWS
+    is_wide = space.dtype == torch.float32 and space.width >= 128 and space.lesser_width >= 64
+    pays = is_wide and min(space.rows, space.keys) >= FEWEST_SLICED_ROWS
     return _plain(space, [(64, 64, 4, 3), (128, 64, 8, 3)] if pays else [])
 
 
@@ -154,10 +169,12 @@ def _by_width(space: Space, up_to_64: Shapes, at_128: Shapes, at_256: Shapes) ->
 
 
 def _plain(space: Space, shapes: Shapes) -> list[Config]:
-    configs = [
-        Config({"ROWS": min(rows, space.rows), "KEYS": min(keys, space.keys)}, num_warps=warps, num_stages=stages)
-        for rows, keys, warps, stages in shapes
-    ]
+    configs = []
+    for most_rows, most_keys, warps, stages in shapes:
+        rows, keys = min(most_rows, space.rows), min(most_keys, space.keys)
+        if space.mixes_swizzles(rows, keys) and max(rows, keys) >= 64:
+            rows, keys, warps = min(rows, 32), min(keys, 32), 2
+        configs.append(Config({"ROWS": rows, "KEYS": keys}, num_warps=warps, num_stages=stages))
     return list(dict.fromkeys(configs))
 
 

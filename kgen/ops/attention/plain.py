@@ -101,7 +101,8 @@ def launch_terms(problem: AttentionProblem, kernel: Any) -> Buffer:
 def launch_dmask(problem: AttentionProblem, kernel: Any, terms: Buffer) -> None:
     if (dmask := problem.others["dmask"]) is None:
         return
-    size = 64 if Space.of(problem).row_bytes <= 256 and problem.dtype != torch.float32 else 16
+    space = Space.of(problem)
+    size = 64 if space.row_bytes <= 256 and space.dtype != torch.float32 and not space.mixes_swizzles(64, 64) else 16
     matrices = torch.Size(dmask.shape[:-2]).numel()
     kernel[(matrices * ceil_div(dmask.shape[-2], size) * ceil_div(problem.keys, size),)](
         **problem.arguments("q", "k", "v", "dout", "dmask"),

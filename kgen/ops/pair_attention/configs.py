@@ -78,7 +78,7 @@ def _filling_shared_memory(space: Space, sharers: int, query_tiles: int, keys: i
 def _plain(space: Space, narrow: Shapes, wide: Shapes) -> list[Config]:
     """Narrow heads have 32 elements at most."""
     shapes: Shapes
-    if space.dtype == torch.float32:  # see kgen.primitives.attention.matmul for the two warps
+    if space.dtype == torch.float32:  # two warps stay off wgmma: see kgen.primitives.attention.matmul
         shapes = [(32, 32, 2, 2)] if space.width <= 32 else [(32, 32, 2, 1)] if space.width == 64 else [(16, 16, 2, 1)]
     else:
         shapes = narrow if space.width <= 32 else wide

@@ -10,8 +10,8 @@ from kgen.primitives.rounding import INTERPRETING, narrowed
 def dot(a, b, accumulator, TF32: tl.constexpr, FINE: tl.constexpr = False):
     """`a` is rounded to the dtype of `b`. A float32 product is six bfloat16 ones, or for few rows three TF32 ones.
 
-    FINE asks for the six, which halve the error, on few rows too. Give it fewer than four warps: as wgmma, under
-    Triton 3.6, one such kernel faulted.
+    FINE asks for the six, which halve the error, on few rows too. For what wgmma must not be given, see
+    `Space.mixes_swizzles` in kgen.ops.attention.configs.
     """
     if a.dtype != b.dtype:
         a = narrowed(a, b.dtype)
