@@ -222,7 +222,9 @@ def load(operand, tile, other, EVICT: tl.constexpr = NO_POLICY):
     ROWS: tl.constexpr = addresses.shape[0]
     if operand.NARROW and ROWS > 1:
         # Triton would give each lane one element of a row, and then shuffle for each. In this order it gets several.
-        LANES: tl.constexpr = max(1, addresses.shape[1] // PER_LANE)
+        # But a row's lanes must be neighbours, or Triton 3.6 reduces them wrongly: so no thread may be left over.
+        THREADS: tl.constexpr = 1 if INTERPRETING else num_threads()
+        LANES: tl.constexpr = min(addresses.shape[1], max(1, addresses.shape[1] // PER_LANE, THREADS // ROWS))
         values = tl.load(_by_lanes(addresses, LANES), _by_lanes(tile.live, LANES), other, eviction_policy=EVICT)
         values = values.reshape([addresses.shape[1] // LANES, ROWS, LANES]).permute(1, 0, 2).reshape(addresses.shape)
     else:

@@ -1,15 +1,17 @@
 """Every kernel of the softmax family compiles for sm_90."""
 
 import importlib
+import json
 import re
 
 import pytest
 import torch
 from helpers import RAGGED, python
 
-from kgen.autotune import Workload
+from kgen.autotune import Buffer, Workload
 from kgen.autotune.operators.jobs import Job
 from kgen.autotune.operators.registry import operators, operators_named
+from kgen.autotune.operators.task import OperatorTask
 from kgen.dtypes import DTYPES
 
 
@@ -46,6 +48,17 @@ def test_only_the_bf16_configs_that_ask_for_it_prefetch(shape, dim):
 def test_a_lane_takes_eight_elements_of_a_short_unaligned_bf16_row():
     call = Job(operators()["softmax"], Workload((100_000, 7), torch.bfloat16)).task().candidates[0].calls[0]
     assert call.arguments["TILE"] == 8 and "shfl.sync.bfly" not in call.compile().asm["ptx"]
+
+
+@pytest.mark.parametrize("rows, n", [(2, 3), (5, 12), (4, 100), (2, 500), (3000, 12), (3000, 197)])
+@pytest.mark.parametrize("is_broadcast", [False, True])
+def test_the_threads_of_a_short_bf16_row_are_neighbours(rows, n, is_broadcast):
+    x = Buffer((rows, n), torch.bfloat16, strides=(0 if is_broadcast else n, 1))
+    for candidate in OperatorTask(operators()["softmax"], (x, 1, None, None, None), torch.device("cpu")).candidates:
+        ttgir = candidate.calls[0].compile().asm["ttgir"]
+        for lanes, warps in re.findall(r"#ttg.linear<.*lane = (.*), warp = (.*), block", ttgir):
+            bits = "".join("-|"[basis[-1] > 0] for basis in json.loads(lanes) + json.loads(warps) if len(basis) == 2)
+            assert "-" not in bits.strip("-"), candidate.name
 
 
 def test_a_new_process_finds_fp32_binaries_on_disk_whatever_was_compiled_before_them(tmp_path):

@@ -38,6 +38,13 @@ def test_short_unaligned_rows(n):
         assert_accurate(y, family.SOFTMAX.reference, x, -1, None, None, mask, dim=-1)
 
 
+@pytest.mark.parametrize("rows, n", [(2, 3), (5, 12), (4, 100), (2, 500)] if ON_GPU else [(5, 12)])
+def test_a_few_short_rows_that_are_broadcast(rows, n):
+    x = randn(n, dtype=torch.bfloat16).expand(rows, n)
+    for _, y in forced(family.SOFTMAX, x, -1, None, None, None):
+        assert_accurate(y, family.SOFTMAX.reference, x, -1, None, None, None, dim=-1)
+
+
 @needs_gpu
 @pytest.mark.parametrize(
     "shape, dim", [((400_001, 21), 1), ((2051, 4000), 1), ((131, 50257), 1), ((7, 150, 8200), 1), ((5000, 1304), 0)]
