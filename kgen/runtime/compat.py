@@ -73,6 +73,12 @@ def never_compiled(function: F) -> F:
     return function
 
 
+def constant_to_dynamo(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def unregister(library: torch.library.Library) -> None:
     """At once, and not when it is collected."""
     library._destroy()

@@ -9,6 +9,7 @@ from kgen.fusion.tracing.errors import unsupported
 from kgen.fusion.tracing.functions import FUNCTIONS
 from kgen.fusion.tracing.origins import package_of
 from kgen.fusion.tracing.program import Program
+from kgen.runtime.compat import constant_to_dynamo
 
 
 def check_is_plain(program: Program, value: Tensor, variable: str, label: str) -> None:
@@ -20,6 +21,7 @@ def check_is_plain(program: Program, value: Tensor, variable: str, label: str) -
     program.require(f"{is_usual} or not {program.constant(_overridden)}(type({variable}))")
 
 
+@constant_to_dynamo  # which in torch 2.11 cannot list a class's names
 def _overridden(kind: type) -> list[str]:
     # torch's own subclasses are a compiler's stand-ins, or are refused later for having no memory.
     names = [name for base in kind.__mro__ if package_of(base) not in ("torch", "builtins") for name in vars(base)]
