@@ -31,7 +31,7 @@ def write(out, tile, values, stats):
     row_max, row_sum = stats
     dx = online_softmax.exp(scores - row_max) * (scale / online_softmax.nan_if_infinite(row_sum))
     dx = tl.where(tile.position[0] == column, dx - scale, dx)
-    tl.store(tiles.pointers(out, tile), narrowed(dx, tl.bfloat16), tile.live, eviction_policy="evict_first")
+    tiles.store(out, tile, narrowed(dx, tl.bfloat16))
 
 
 @triton.jit
@@ -87,8 +87,8 @@ def cross_entropy_backward_inner_split_reduce_bf16(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, labels, dy, totals, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -102,9 +102,8 @@ def cross_entropy_backward_inner_split_write_bf16(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, x, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, labels, dy, totals, ends, "")
@@ -160,8 +159,8 @@ def cross_entropy_backward_non_inner_split_reduce_bf16(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, labels, dy, totals, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -175,15 +174,14 @@ def cross_entropy_backward_non_inner_split_write_bf16(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, x, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
     stats = online_softmax.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
-        write(out, tile, read(x, labels, dy, totals, tile, "evict_first"), stats)
+        write(out, tile, read(x, labels, dy, totals, tile, ""), stats)
 
 
 @triton.jit(do_not_specialize=["patience"])

@@ -24,7 +24,7 @@ def fold(stats, values):
 @triton.jit
 def write(out, tile, values, stats):
     y, dy = values
-    tl.store(tiles.pointers(out, tile), dy - exp(y) * stats[0], tile.live, eviction_policy="evict_first")
+    tiles.store(out, tile, dy - exp(y) * stats[0])
 
 
 @triton.jit
@@ -78,8 +78,8 @@ def log_softmax_backward_inner_split_reduce_fp16(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, y, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), y, PARTS)
+    rows = tiles.locate(block, shape, y, ROWS)
     stats = sums.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -93,9 +93,8 @@ def log_softmax_backward_inner_split_write_fp16(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, y, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), y, PARTS)
+    rows = tiles.locate(block, shape, y, ROWS)
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, ends, "")
@@ -149,8 +148,8 @@ def log_softmax_backward_non_inner_split_reduce_fp16(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, y, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), y, PARTS)
+    rows = tiles.locate(block, shape, y, ROWS)
     stats = sums.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(y, dy, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -164,15 +163,14 @@ def log_softmax_backward_non_inner_split_write_fp16(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, y, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), y, PARTS)
+    rows = tiles.locate(block, shape, y, ROWS)
     parts = exchange.load_parts(partials, rows, sums.COUNT, PARTS)
     stats = sums.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
-        write(out, tile, read(y, dy, tile, "evict_first"), stats)
+        write(out, tile, read(y, dy, tile, ""), stats)
 
 
 @triton.jit(do_not_specialize=["patience"])

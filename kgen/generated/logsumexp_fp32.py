@@ -67,8 +67,8 @@ def logsumexp_inner_split_reduce_fp32(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -126,8 +126,8 @@ def logsumexp_non_inner_split_reduce_fp32(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))

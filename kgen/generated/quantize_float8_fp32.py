@@ -91,8 +91,8 @@ def quantize_float8_inner_split_reduce_fp32(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = amax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -106,9 +106,8 @@ def quantize_float8_inner_split_write_fp32(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, x, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
@@ -165,8 +164,8 @@ def quantize_float8_non_inner_split_reduce_fp32(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = amax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -180,9 +179,8 @@ def quantize_float8_non_inner_split_write_fp32(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, x, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     parts = exchange.load_parts(partials, rows, amax.COUNT, PARTS)
     stats = amax.combine(parts, rows.live)
     if part == 0:
@@ -190,7 +188,7 @@ def quantize_float8_non_inner_split_write_fp32(
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
-        write(out, scales, POWER_OF_2, tile, read(x, tile, "evict_first"), stats)
+        write(out, scales, POWER_OF_2, tile, read(x, tile, ""), stats)
 
 
 @triton.jit(do_not_specialize=["patience"])

@@ -72,8 +72,8 @@ def rms_norm_inner_split_reduce_fp32(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = sums.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -87,9 +87,8 @@ def rms_norm_inner_split_write_fp32(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, x, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     parts = exchange.load_parts(partials, rows, sums.COUNT, PARTS)
     stats = sums.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
@@ -137,8 +136,8 @@ def rms_norm_non_inner_split_reduce_fp32(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = sums.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -152,12 +151,11 @@ def rms_norm_non_inner_split_write_fp32(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, x, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     parts = exchange.load_parts(partials, rows, sums.COUNT, PARTS)
     stats = sums.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
-        write(out, total, eps, ROUND_FIRST, tile, read(x, residual, weight, tile, "evict_first"), stats)
+        write(out, total, eps, ROUND_FIRST, tile, read(x, residual, weight, tile, ""), stats)

@@ -25,7 +25,7 @@ def fold(stats, values):
 @triton.jit
 def write(out, tile, values, stats):
     y, dy = values
-    tl.store(tiles.pointers(out, tile), y * (dy - stats[0]), tile.live, eviction_policy="evict_first")
+    tiles.store(out, tile, y * (dy - stats[0]))
 
 
 @triton.jit
@@ -80,8 +80,8 @@ def softmax_backward_inner_split_reduce_fp64(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, y, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), y, PARTS)
+    rows = tiles.locate(block, shape, y, ROWS)
     stats = sums.initial(ROWS, tl.float64)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(y, dy, scale, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -95,9 +95,8 @@ def softmax_backward_inner_split_write_fp64(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, y, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), y, PARTS)
+    rows = tiles.locate(block, shape, y, ROWS)
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, scale, ends, "")
@@ -152,8 +151,8 @@ def softmax_backward_non_inner_split_reduce_fp64(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, y, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), y, PARTS)
+    rows = tiles.locate(block, shape, y, ROWS)
     stats = sums.initial(ROWS, tl.float64)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(y, dy, scale, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -167,12 +166,11 @@ def softmax_backward_non_inner_split_write_fp64(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, y, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), y, PARTS)
+    rows = tiles.locate(block, shape, y, ROWS)
     parts = exchange.load_parts(partials, rows, sums.COUNT, PARTS)
     stats = sums.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
-        write(out, tile, read(y, dy, scale, tile, "evict_first"), stats)
+        write(out, tile, read(y, dy, scale, tile, ""), stats)

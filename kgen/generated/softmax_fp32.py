@@ -30,7 +30,7 @@ def fold(stats, scores):
 def write(out, tile, scores, stats):
     row_max, row_sum = stats
     y = online_softmax.exp(scores - row_max) * (1 / online_softmax.nan_if_infinite(row_sum))
-    tl.store(tiles.pointers(out, tile), y, tile.live, eviction_policy="evict_first")
+    tiles.store(out, tile, y)
 
 
 @triton.jit
@@ -85,8 +85,8 @@ def softmax_inner_split_reduce_fp32(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, mask, scale, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -100,9 +100,8 @@ def softmax_inner_split_write_fp32(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, x, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, mask, scale, ends, "")
@@ -157,8 +156,8 @@ def softmax_non_inner_split_reduce_fp32(
     ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
-    rows = tiles.locate(tl.program_id(0) // PARTS, shape, x, ROWS)
-    part = tl.program_id(0) % PARTS
+    block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
         stats = fold(stats, read(x, mask, scale, tiles.tile_of(rows, shape, index, TILE), ""))
@@ -172,15 +171,14 @@ def softmax_non_inner_split_write_fp32(
 ):
     """The second launch merges the parts' statistics, and writes."""
     # All of it runs backwards, because what the first launch read last is still in L2.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    rows = tiles.locate(program // PARTS, shape, x, ROWS)
-    part = program % PARTS
+    block, part = tiles.block_and_part(tl.num_programs(0) - 1 - tl.program_id(0), x, PARTS)
+    rows = tiles.locate(block, shape, x, ROWS)
     parts = exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS)
     stats = online_softmax.combine(parts, rows.live)
     count = (tiles.tile_count(shape, TILE) - part + PARTS - 1) // PARTS
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
-        write(out, tile, read(x, mask, scale, tile, "evict_first"), stats)
+        write(out, tile, read(x, mask, scale, tile, ""), stats)
 
 
 @triton.jit(do_not_specialize=["patience"])

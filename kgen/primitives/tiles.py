@@ -145,10 +145,26 @@ def unravel(index, sizes):
 
 
 @triton.jit
+def _widened(number):
+    """The product of two unsigned 32-bit numbers takes one instruction, and that of two 64-bit ones takes four."""
+    return number.to(tl.uint32).to(tl.int64) if number.dtype == tl.int32 else number.to(tl.int64)
+
+
+@triton.jit
+def _steps(index, stride):
+    """Only along a unit stride may an index be negative."""
+    if isinstance(stride, tl.tensor):
+        elements = _widened(index) * _widened(untag(stride))
+    else:
+        elements = index.to(tl.int64) * untag(stride)
+    return elements
+
+
+@triton.jit
 def offset(position, strides):
-    elements = position[0].to(tl.int64) * untag(strides[0])
+    elements = _steps(position[0], strides[0])
     for dim in tl.static_range(1, len(strides)):
-        elements = elements + position[dim].to(tl.int64) * untag(strides[dim])
+        elements = elements + _steps(position[dim], strides[dim])
     return elements
 
 
@@ -169,6 +185,17 @@ def locate(block, shape, operand, ROWS: tl.constexpr):
     else:
         start, length = n * 0, n
     return Rows(position, batch.to(tl.int64) * count + row, live, start, length)
+
+
+@triton.jit
+def block_and_part(program, operand, PARTS: tl.constexpr):
+    """Of a program that takes one part of a block of rows. Those that start together take neighbouring memory."""
+    if isinstance(operand.reduced_strides[-1], tl.tensor):
+        blocks = tl.num_programs(0) // PARTS
+        block, part = program % blocks, program // blocks
+    else:
+        block, part = program // PARTS, program % PARTS
+    return block, part
 
 
 @triton.jit
@@ -230,6 +257,13 @@ def load(operand, tile, other, EVICT: tl.constexpr = NO_POLICY):
     else:
         values = tl.load(addresses, tile.live, other, eviction_policy=EVICT)
     return values
+
+
+@triton.jit
+def store(operand, tile, values):
+    """L2 may drop these lines first. But not if the rows run across memory, where other programs share them."""
+    EVICT: tl.constexpr = "" if isinstance(operand.reduced_strides[-1], tl.tensor) else "evict_first"
+    tl.store(pointers(operand, tile), values, tile.live, eviction_policy=EVICT)
 
 
 @triton.jit

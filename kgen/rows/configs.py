@@ -12,7 +12,7 @@ import torch
 from triton import Config
 
 from kgen.primitives.tiles import VECTOR
-from kgen.rows.problem import RowProblem
+from kgen.rows.problem import SATURATING_PROGRAMS, WIDEST_TILE, RowProblem
 
 WARP = 32
 MOST_WARPS = 32
@@ -61,6 +61,11 @@ class Space(NamedTuple):
         """The rows that a tile of long rows spans."""
         return min(CROSSWISE_ROWS, self.run) if self.crosswise else 1
 
+    @property
+    def widest(self) -> int:
+        """The most rows for a tile. The last bucket of runs has no bound."""
+        return min(2 * self.run, self.rows) if self.crosswise and self.run == WIDEST_TILE else self.run
+
 
 def one_tile(space: Space) -> list[Config]:
     depth, width = space.depth, space.width
@@ -70,10 +75,14 @@ def one_tile(space: Space) -> list[Config]:
         shapes = [(width, 2 * depth, 1), (width, depth, 1), (width, deepest, 1)]
     if width == CROSSWISE_ROWS:
         shapes += [(width // 2, 2 * depth, 1)] if space.n > 64 else [(2 * width, 2 * depth, 2)]
+        if (
+            space.n <= 64 and not space.vectorised and not space.reads_two
+        ):  # wider tiles leave fewer sectors half filled
+            shapes.insert(-1, (4 * width, 2 * depth, 4))
     if space.crosswise:
         prefetching = shapes[:2] + shapes[-1:]
     elif not space.vectorised:
-        prefetching = [(width, depth, 2), (width, depth // 2, 2)]
+        prefetching = [(width, depth, 2), (width, 2 * depth, 4) if space.reads_two else (width, depth // 2, 2)]
     else:
         prefetching = [] if space.reads_two else shapes[:1]
     return _whole_rows(space, shapes) + _prefetching(space, _whole_rows(space, prefetching))
@@ -82,7 +91,7 @@ def one_tile(space: Space) -> list[Config]:
 def _whole_rows(space: Space, shapes: Iterable[tuple[int, int, int]]) -> list[Config]:
     configs = []
     for least_rows, depth, least_warps in shapes:
-        rows = min(space.run, max(least_rows, least_warps * WARP * depth // space.n))
+        rows = min(space.widest, max(least_rows, least_warps * WARP * depth // space.n))
         warps = max(1, rows * space.n // (WARP * depth))
         if rows * space.n <= LARGEST_TILE and warps <= MOST_WARPS:
             configs.append(Config({"ROWS": rows, "TILE": space.n}, num_warps=warps))
@@ -114,25 +123,43 @@ def online(space: Space) -> list[Config]:
     tiles = [(depth * WARP * warps // rows, warps) for depth, warps in shapes]
     configs = [Config({"ROWS": rows, "TILE": tile}, num_warps=warps) for tile, warps in tiles if tile < space.n][:2]
     if space.crosswise and space.run >= 2 * rows and space.rows >= ROWS_FOR_LONE_WARPS and depth < space.n:
-        configs.append(Config({"ROWS": 2 * rows, "TILE": depth}, num_warps=1))
+        warps = [1] if space.vectorised or space.per_row else [1, 4]
+        configs += [Config({"ROWS": 2 * rows, "TILE": depth}, num_warps=count) for count in warps]
+    is_short = not space.crosswise and not space.vectorised and 32 <= space.n <= 128
+    if is_short and space.per_row and space.run >= 4096 // space.n and space.rows >= ROWS_FOR_LONE_WARPS:
+        # Arithmetic decides here, and a loop over quarters spends less of it on padding.
+        configs.append(Config({"ROWS": 4096 // space.n, "TILE": space.n // 4}, num_warps=2))
     return configs
 
 
 def split(space: Space) -> list[Config]:
-    """The partial statistics take ROWS values for each program, which is 1 MiB at most."""
-    depth, width = space.depth, space.width
-    shapes = [(width, depth, 4, 1024), (width, depth, 8, 1024), (width, depth, 4, 512)]
+    width, depth = space.width, space.depth if space.vectorised else space.depth // 2
+    deepest = 32 if space.dtype == torch.float64 else 64
+    shapes = [(width, depth, 4, 1024), (width, depth, 8, 1024), (width, depth, 4, 512)]  # rows, depth, warps, programs
     if width == CROSSWISE_ROWS:
-        shapes = [(min(2 * width, space.run), 2 * depth, 8, 512), (width, 2 * depth, 8, 512), (width, depth, 4, 1024)]
+        shapes = [(2 * width, 2 * depth, 8, 512), (width, 2 * depth, 8, 512), (width, depth, 4, 1024)]
+        if space.vectorised:
+            shapes += [(2 * width, deepest, 4, 1024), (4 * width, deepest, 8, 512)]
+        else:
+            shapes.insert(0, (4 * width, deepest // 2, 4, 4096))
     if not space.may_split or (space.per_row and space.n * space.rows <= 1 << 16):  # not worth a second launch
         return []
     configs = []
-    for rows, depth, warps, programs in shapes:
-        tile = (depth if space.vectorised else depth // 2) * WARP * warps // rows
-        parts = min(programs * rows // space.rows, space.n // tile, 8192 // rows)
-        if parts >= 2 and space.n * rows > 8192:
+    for most_rows, depth, warps, programs in shapes:
+        rows = min(most_rows, space.widest)
+        tile = depth * WARP * warps // rows
+        parts = min(programs * rows // space.rows, space.n // tile, 8192 // rows, _most_parts(space))
+        if parts >= 2 and space.n * min(rows, 2 * width) > 8192:
             configs.append(Config({"ROWS": rows, "TILE": tile, "PARTS": parts}, num_warps=warps))
     return distinct(configs)
+
+
+def _most_parts(space: Space) -> int:
+    """Their statistics take 1 MiB at most, or else under 1% of the bucket's shortest row."""
+    part_bytes = 2 * max(4, space.dtype.itemsize)
+    has_bound = space.rows < SATURATING_PROGRAMS * WIDEST_TILE
+    in_a_mebibyte = (1 << 20) // part_bytes // space.rows if has_bound else 0
+    return max(in_a_mebibyte, space.n // 2 * space.dtype.itemsize // 128 // part_bytes)
 
 
 def shared(space: Space) -> list[Config]:

@@ -73,7 +73,7 @@ def arrange(
     peeled = (
         may_peel and len(along) == len(full) > len(aligned) and _can_peel(axes, [buffers[name] for name in full], full)
     )
-    narrow = len(along) == len(unit) and not aligned and not peeled
+    narrow = set() if peeled or (aligned & along) else along
     rows_aligned, n_aligned = bool(aligned - along), bool(aligned & along)
 
     def tagged(name: str, axes: Sequence[Axis]) -> tuple[Any, ...]:
@@ -111,7 +111,7 @@ def arrange(
                 tagged(name, batch + run),
                 tagged(name, reduced),
                 PEELED=FLAGS[peeled and name in full],
-                NARROW=FLAGS[narrow and name in along],
+                NARROW=FLAGS[name in narrow],
             )
             for name, buffer in buffers.items()
         },

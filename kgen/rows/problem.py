@@ -12,7 +12,7 @@ from kgen.dtypes import short_name
 from kgen.rows.layout import Layout, arrange
 
 SATURATING_ELEMENTS, SATURATING_PROGRAMS = 1 << 24, 1024
-# No config spans more rows than this, unless they are so short that together they have no more elements than this.
+# Buckets tell runs apart up to this many rows, or further if together the rows have no more elements than this.
 WIDEST_TILE, ELEMENTS_OF_SHORT_ROWS = 64, 4096
 
 

@@ -51,9 +51,11 @@ def test_a_lane_takes_eight_elements_of_a_short_unaligned_bf16_row():
 
 
 @pytest.mark.parametrize("rows, n", [(2, 3), (5, 12), (4, 100), (2, 500), (3000, 12), (3000, 197)])
-@pytest.mark.parametrize("is_broadcast", [False, True])
-def test_the_threads_of_a_short_bf16_row_are_neighbours(rows, n, is_broadcast):
-    x = Buffer((rows, n), torch.bfloat16, strides=(0 if is_broadcast else n, 1))
+@pytest.mark.parametrize("layout", ["contiguous", "broadcast", "transposed output"])
+def test_the_threads_of_a_short_bf16_row_are_neighbours(rows, n, layout):
+    x = Buffer((rows, n), torch.bfloat16, strides=(0 if layout == "broadcast" else n, 1))
+    if layout == "transposed output":
+        x = Buffer((2, n, rows), torch.bfloat16, strides=(rows * n, 1, n))
     for candidate in OperatorTask(operators()["softmax"], (x, 1, None, None, None), torch.device("cpu")).candidates:
         ttgir = candidate.calls[0].compile().asm["ttgir"]
         for lanes, warps in re.findall(r"#ttg.linear<.*lane = (.*), warp = (.*), block", ttgir):

@@ -45,6 +45,22 @@ def test_a_few_short_rows_that_are_broadcast(rows, n):
         assert_accurate(y, family.SOFTMAX.reference, x, -1, None, None, None, dim=-1)
 
 
+@pytest.mark.parametrize("name", ["softmax", "logsumexp", "log_softmax.backward"])
+@pytest.mark.parametrize(
+    "shape, dim, layout",
+    [((3, 19, 11, 13), 1, "channels_last"), ((1, 300, 131), 1, "contiguous")]
+    + [((9, 59, 65, 65), 1, "channels_last"), ((3, 2100, 333), 1, "contiguous"), ((40_000, 39), 1, "contiguous")]
+    * ON_GPU
+    + [((9000, 1000), 0, "contiguous"), ((9, 150, 4225), 1, "contiguous")] * ON_GPU,
+    ids=str,
+)
+def test_every_config_on_odd_and_mixed_layouts(name, shape, dim, layout):
+    operator = operators()[name]
+    args = Job(operator, Workload(shape, torch.bfloat16, dim, options={"layout": layout})).task().random_arguments()
+    for _, result in forced(operator, *args):
+        assert_accurate(result, operator.reference, *args, dim=None if name == "logsumexp" else dim)
+
+
 @needs_gpu
 @pytest.mark.parametrize(
     "shape, dim", [((400_001, 21), 1), ((2051, 4000), 1), ((131, 50257), 1), ((7, 150, 8200), 1), ((5000, 1304), 0)]
