@@ -75,10 +75,8 @@ def one_tile(space: Space) -> list[Config]:
         shapes = [(width, 2 * depth, 1), (width, depth, 1), (width, deepest, 1)]
     if width == CROSSWISE_ROWS:
         shapes += [(width // 2, 2 * depth, 1)] if space.n > 64 else [(2 * width, 2 * depth, 2)]
-        if (
-            space.n <= 64 and not space.vectorised and not space.reads_two
-        ):  # wider tiles leave fewer sectors half filled
-            shapes.insert(-1, (4 * width, 2 * depth, 4))
+        if space.n <= 64 and not space.vectorised and not space.reads_two:
+            shapes.insert(-1, (4 * width, 2 * depth, 4))  # a wider tile leaves fewer sectors half filled
     if space.crosswise:
         prefetching = shapes[:2] + shapes[-1:]
     elif not space.vectorised:
@@ -123,8 +121,8 @@ def online(space: Space) -> list[Config]:
     tiles = [(depth * WARP * warps // rows, warps) for depth, warps in shapes]
     configs = [Config({"ROWS": rows, "TILE": tile}, num_warps=warps) for tile, warps in tiles if tile < space.n][:2]
     if space.crosswise and space.run >= 2 * rows and space.rows >= ROWS_FOR_LONE_WARPS and depth < space.n:
-        warps = [1] if space.vectorised or space.per_row else [1, 4]
-        configs += [Config({"ROWS": 2 * rows, "TILE": depth}, num_warps=count) for count in warps]
+        counts = [1] if space.vectorised or space.per_row else [1, 4]
+        configs += [Config({"ROWS": 2 * rows, "TILE": depth}, num_warps=warps) for warps in counts]
     is_short = not space.crosswise and not space.vectorised and 32 <= space.n <= 128
     if is_short and space.per_row and space.run >= 4096 // space.n and space.rows >= ROWS_FOR_LONE_WARPS:
         # Arithmetic decides here, and a loop over quarters spends less of it on padding.

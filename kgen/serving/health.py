@@ -156,6 +156,8 @@ def _can_write_in(folder: Path) -> bool:
 def _database() -> Iterator[Result]:
     try:
         from kgen.cache.store import Store
+
+        importlib.import_module("sqlite_utils")  # which the store leaves until it is needed
     except Exception as error:  # no fault of the file, which must not be moved for it
         yield Result("problem", f"cannot load SQLite: {error}", "reinstall sqlite-utils, on a Python that has sqlite3")
         return
