@@ -5,12 +5,15 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from kgen import modes
 from kgen.runtime.compat import INTERPRETING, Grid, active_driver, is_profiled
+from kgen.runtime.deferral import deferring_tritons_launcher
 from kgen.runtime.signature import describe_tensors_with
 
 Step = Callable[[Sequence[Any]], object]
@@ -32,11 +35,14 @@ class Launcher:
     """A binary, loaded on the current GPU. `values` has one for every parameter of the kernel, constexprs too."""
 
     def __init__(self, binary: Any) -> None:
-        # `binary.run` alone would take a failed load for done.
-        binary._init_handles()
+        make_native = _native_kernel(binary)
+        # A warm-up leaves nothing to build later, even for a profiler, which needs Triton's launcher.
+        with deferring_tritons_launcher() if make_native and modes.current() != "warming" else nullcontext():
+            binary._init_handles()  # `binary.run` alone would take a failed load for done
         if isinstance(binary.run, partial):
             binary.run()  # Triton's stub, which raises what went wrong
-        self.binary, self._native = binary, _native_kernel(binary)
+        self.binary = binary
+        self._native: Any = make_native(binary.function) if make_native else None
 
     @classmethod
     def of(cls, binary: Any) -> "Launcher":
@@ -97,7 +103,8 @@ def _build() -> ModuleType | None:
     return module
 
 
-def _native_kernel(binary: Any) -> Any:
+def _native_kernel(binary: Any) -> Callable[[int], Any] | None:
+    """Makes launcher.c's kernel from the loaded function. None if only Triton can launch the binary."""
     metadata = binary.metadata
     needs = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "instrumentation_mode")
     if metadata.num_ctas != 1 or metadata.shared > 228 << 10 or any(getattr(metadata, need, None) for need in needs):
@@ -123,7 +130,9 @@ def _native_kernel(binary: Any) -> Any:
     device = active_driver().get_current_device()
     stream = partial(active_driver().get_current_stream, device)
     threads, pdl = 32 * metadata.num_warps, metadata.launch_pdl
-    return module.Kernel(binary.function, device, threads, metadata.shared, pdl, types, _SCRATCH_POINTERS, stream)
+    return lambda function: module.Kernel(
+        function, device, threads, metadata.shared, pdl, types, _SCRATCH_POINTERS, stream
+    )
 
 
 def _types(kind: Any, descriptors: Iterator[Any], sizes: list[int]) -> Any:

@@ -3,6 +3,7 @@
 import ctypes.util
 import re
 import threading
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ import triton.language as tl
 from built_ins import ATTENTION
 from small_kernels import accumulate
 from stand_in_cuda import StandInDriver
+from triton.backends.nvidia import driver as nvidia
 
 import kgen
 from kgen import modes
@@ -134,6 +136,20 @@ def test_a_binary_that_triton_loaded_launches_from_threads_without_a_context(lau
         (thread := threading.Thread(target=step)).start()
         thread.join()
     assert len(launches) == 2 and launches[0] == launches[1]
+
+
+@pytest.mark.parametrize("size, is_warming", [(2048, False), (4096, True)])
+def test_tritons_launcher_is_built_only_for_its_use_or_by_a_warm_up(size, is_warming, driver, launches, monkeypatch):
+    monkeypatch.setattr(driver, "launcher_cls", build := mock.Mock(wraps=nvidia.CudaLauncher))
+    x = torch.zeros(64)
+    call = Call.bind(accumulate, (1,), (x, x, 64, size), {})
+    with modes.warming() if is_warming else nullcontext():
+        call.load()
+    call.launch()
+    assert build.call_count == is_warming
+    through_triton(call), through_triton(call)
+    assert build.call_count == 1 and launches == [launches[0]] * 3
+    assert call.load().binary.run.launch_pdl is False
 
 
 def test_a_binary_without_its_ptx_is_left_to_triton(launches):
