@@ -61,7 +61,7 @@ def describe(name: str, graph: Graph, values: Sequence[Any]) -> FusedProblem:
     if spilled:
         layout = _arranged(graph, sizes, tensors | spilled, may_peel=not accumulated)
 
-    peeled = any(operand.PEELED.value for operand in layout.operands.values())
+    peeled = next((one for one in tensors if layout.operands[one].PEELED.value), None)
     kernels = kernels_of(name.removeprefix("fuse."), graph, peeled, accumulated)
     arguments = {one.name: value for one, value in zip(graph.inputs, values, strict=True)}
     arguments |= {one: layout.operands[one]._replace(ptr=buffer) for one, (buffer, _) in (tensors | spilled).items()}

@@ -79,12 +79,12 @@ def cross_entropy_inner_online_fp16(
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program loops over its rows to find their statistics."""
-    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = online_softmax.initial(ROWS, tl.float32)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, x, ROWS)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
     if x.PEELED:
@@ -140,28 +140,34 @@ def cross_entropy_non_inner_one_tile_fp16(
 @triton.jit
 def cross_entropy_non_inner_online_fp16(
     x, losses, sums, logits, labels, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """A program loops over its rows to find their statistics."""
-    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = online_softmax.initial(ROWS, tl.float32)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, x, ROWS)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = online_softmax.initial(STRANDS * ROWS, tl.float32)
     for index in range(count):
-        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, tile_by_strand, ""))
+    stats = online_softmax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     write(losses, sums, logits, labels, rows, stats)
 
 
 @triton.jit
 def cross_entropy_non_inner_split_reduce_fp16(
     x, partials, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
     rows = tiles.locate(block, shape, x, ROWS)
-    stats = online_softmax.initial(ROWS, tl.float32)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = online_softmax.initial(STRANDS * ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
-        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, tile_by_strand, ""))
+    stats = online_softmax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     exchange.save_part(partials, rows, part, stats, PARTS)
 
 

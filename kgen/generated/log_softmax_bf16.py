@@ -52,12 +52,12 @@ def log_softmax_inner_online_bf16(
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program loops over its rows to find their statistics, then again to write them."""
-    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = online_softmax.initial(ROWS, tl.float32)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, x, ROWS)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
+    stats = online_softmax.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     if x.PEELED:
@@ -124,14 +124,17 @@ def log_softmax_non_inner_one_tile_bf16(
 @triton.jit
 def log_softmax_non_inner_online_bf16(
     x, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """A program loops over its rows to find their statistics, then again to write them."""
-    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = online_softmax.initial(ROWS, tl.float32)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, x, ROWS)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = online_softmax.initial(STRANDS * ROWS, tl.float32)
     for index in range(count):
-        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, tile_by_strand, "evict_last"))
+    stats = online_softmax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     # Backwards, because what was read last is still in L2.
     for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
@@ -141,14 +144,17 @@ def log_softmax_non_inner_online_bf16(
 @triton.jit
 def log_softmax_non_inner_split_reduce_bf16(
     x, partials, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
     rows = tiles.locate(block, shape, x, ROWS)
-    stats = online_softmax.initial(ROWS, tl.float32)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = online_softmax.initial(STRANDS * ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
-        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, tile_by_strand, ""))
+    stats = online_softmax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     exchange.save_part(partials, rows, part, stats, PARTS)
 
 
@@ -167,6 +173,27 @@ def log_softmax_non_inner_split_write_bf16(
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
         write(out, tile, read(x, tile, ""), stats)
+
+
+@triton.jit
+def log_softmax_non_inner_split_merge_bf16(partials, merged, count, ROWS: tl.constexpr, PARTS: tl.constexpr):
+    """Leaves each of `count` rows with one part, so that a wide tile has few statistics to read. `count` is tagged."""
+    rows = tiles.numbered(tl.program_id(0), count, ROWS)
+    stats = online_softmax.combine(exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS), rows.live)
+    exchange.save_part(merged, rows, 0, stats, 1)
+
+
+@triton.jit
+def log_softmax_non_inner_merged_write_bf16(
+    x, out, merged, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """Each program writes one tile. They run backwards, because what the first launch read last is still in L2."""
+    program, blocks = tl.num_programs(0) - 1 - tl.program_id(0), tiles.block_count(shape, ROWS)
+    rows = tiles.locate(program % blocks, shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, program // blocks, TILE)
+    values, stats = read(x, tile, ""), exchange.load_parts(merged, rows, online_softmax.COUNT, 1)
+    write(out, tile, values, stats)
 
 
 @triton.jit(do_not_specialize=["patience"])
@@ -230,3 +257,36 @@ def log_softmax_non_inner_shared_bf16(
         values = read(x, tile, "evict_first")
     stats = online_softmax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     write(out, tile, values, stats)
+
+
+@triton.jit(do_not_specialize=["patience"])
+def log_softmax_non_inner_shared_online_bf16(
+    x, out, slots, shape, patience,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STEPS: tl.constexpr, LANES: tl.constexpr, STRANDS: tl.constexpr = 1,
+):
+    """As shared, but a program takes up to STEPS tiles. They wait in L2 and not in registers, so more programs run."""
+    count, parts = tiles.tile_count(shape, TILE), tiles.tile_count(shape, STEPS * TILE)
+    block, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    rows = tiles.locate(block, shape, x, ROWS)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = online_softmax.initial(STRANDS * ROWS, tl.float32)
+    for index in range(part, count, parts):
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, tile_by_strand, "evict_last"))
+    stats = online_softmax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
+    exchange.publish(slots, rows, parts, part, stats)
+    seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
+    if missing:
+        for other in range(parts):
+            strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+            by_strand = online_softmax.initial(STRANDS * ROWS, tl.float32)
+            for index in range(other, count, parts):
+                tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+                by_strand = fold(by_strand, read(x, tile_by_strand, ""))
+            stats = online_softmax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
+            exchange.publish(slots, rows, parts, other, stats)
+        seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
+    stats = online_softmax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    for index in range(part, count, parts):
+        tile = tiles.tile_of(rows, shape, index, TILE)
+        write(out, tile, read(x, tile, "evict_first"), stats)

@@ -57,12 +57,12 @@ def logsumexp_backward_inner_online_fp64(
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program loops over its rows to find their statistics, then again to write them."""
-    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = online_softmax.initial(ROWS, tl.float64)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, x, ROWS)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, dy, ends, "")
+    stats = online_softmax.initial(ROWS, tl.float64)
     for index in range(count):
         stats = fold(stats, read(x, dy, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     if x.PEELED:
@@ -130,14 +130,17 @@ def logsumexp_backward_non_inner_one_tile_fp64(
 @triton.jit
 def logsumexp_backward_non_inner_online_fp64(
     x, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """A program loops over its rows to find their statistics, then again to write them."""
-    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = online_softmax.initial(ROWS, tl.float64)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, x, ROWS)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = online_softmax.initial(STRANDS * ROWS, tl.float64)
     for index in range(count):
-        stats = fold(stats, read(x, dy, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, dy, tile_by_strand, "evict_last"))
+    stats = online_softmax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     # Backwards, because what was read last is still in L2.
     for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
@@ -147,14 +150,17 @@ def logsumexp_backward_non_inner_online_fp64(
 @triton.jit
 def logsumexp_backward_non_inner_split_reduce_fp64(
     x, dy, partials, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
     rows = tiles.locate(block, shape, x, ROWS)
-    stats = online_softmax.initial(ROWS, tl.float64)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = online_softmax.initial(STRANDS * ROWS, tl.float64)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
-        stats = fold(stats, read(x, dy, tiles.tile_of(rows, shape, index, TILE), ""))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, dy, tile_by_strand, ""))
+    stats = online_softmax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     exchange.save_part(partials, rows, part, stats, PARTS)
 
 
@@ -173,3 +179,24 @@ def logsumexp_backward_non_inner_split_write_fp64(
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
         write(out, tile, read(x, dy, tile, ""), stats)
+
+
+@triton.jit
+def logsumexp_backward_non_inner_split_merge_fp64(partials, merged, count, ROWS: tl.constexpr, PARTS: tl.constexpr):
+    """Leaves each of `count` rows with one part, so that a wide tile has few statistics to read. `count` is tagged."""
+    rows = tiles.numbered(tl.program_id(0), count, ROWS)
+    stats = online_softmax.combine(exchange.load_parts(partials, rows, online_softmax.COUNT, PARTS), rows.live)
+    exchange.save_part(merged, rows, 0, stats, 1)
+
+
+@triton.jit
+def logsumexp_backward_non_inner_merged_write_fp64(
+    x, dy, out, merged, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """Each program writes one tile. They run backwards, because what the first launch read last is still in L2."""
+    program, blocks = tl.num_programs(0) - 1 - tl.program_id(0), tiles.block_count(shape, ROWS)
+    rows = tiles.locate(program % blocks, shape, x, ROWS)
+    tile = tiles.tile_of(rows, shape, program // blocks, TILE)
+    values, stats = read(x, dy, tile, ""), exchange.load_parts(merged, rows, online_softmax.COUNT, 1)
+    write(out, tile, values, stats)

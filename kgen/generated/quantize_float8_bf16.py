@@ -67,12 +67,12 @@ def quantize_float8_inner_online_bf16(
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program loops over its rows to find their statistics, then again to write them."""
-    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = amax.initial(ROWS, tl.float32)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, x, ROWS)
     if x.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(x, ends, "")
+    stats = amax.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     if x.PEELED:
@@ -143,14 +143,17 @@ def quantize_float8_non_inner_one_tile_bf16(
 @triton.jit
 def quantize_float8_non_inner_online_bf16(
     x, out, scales, POWER_OF_2: tl.constexpr, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """A program loops over its rows to find their statistics, then again to write them."""
-    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = amax.initial(ROWS, tl.float32)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, x, ROWS)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = amax.initial(STRANDS * ROWS, tl.float32)
     for index in range(count):
-        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, tile_by_strand, "evict_last"))
+    stats = amax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     write_per_row(out, scales, POWER_OF_2, rows, stats)
     # Backwards, because what was read last is still in L2.
     for step in range(count):
@@ -161,14 +164,17 @@ def quantize_float8_non_inner_online_bf16(
 @triton.jit
 def quantize_float8_non_inner_split_reduce_bf16(
     x, partials, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
     rows = tiles.locate(block, shape, x, ROWS)
-    stats = amax.initial(ROWS, tl.float32)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = amax.initial(STRANDS * ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
-        stats = fold(stats, read(x, tiles.tile_of(rows, shape, index, TILE), ""))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, tile_by_strand, ""))
+    stats = amax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     exchange.save_part(partials, rows, part, stats, PARTS)
 
 
@@ -254,5 +260,40 @@ def quantize_float8_non_inner_shared_bf16(
         values = read(x, tile, "evict_first")
     stats = amax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     write(out, scales, POWER_OF_2, tile, values, stats)
+    if part == 0:
+        write_per_row(out, scales, POWER_OF_2, rows, stats)
+
+
+@triton.jit(do_not_specialize=["patience"])
+def quantize_float8_non_inner_shared_online_bf16(
+    x, out, scales, POWER_OF_2: tl.constexpr, slots, shape, patience,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STEPS: tl.constexpr, LANES: tl.constexpr, STRANDS: tl.constexpr = 1,
+):
+    """As shared, but a program takes up to STEPS tiles. They wait in L2 and not in registers, so more programs run."""
+    count, parts = tiles.tile_count(shape, TILE), tiles.tile_count(shape, STEPS * TILE)
+    block, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    rows = tiles.locate(block, shape, x, ROWS)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = amax.initial(STRANDS * ROWS, tl.float32)
+    for index in range(part, count, parts):
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, tile_by_strand, "evict_last"))
+    stats = amax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
+    exchange.publish(slots, rows, parts, part, stats)
+    seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
+    if missing:
+        for other in range(parts):
+            strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+            by_strand = amax.initial(STRANDS * ROWS, tl.float32)
+            for index in range(other, count, parts):
+                tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+                by_strand = fold(by_strand, read(x, tile_by_strand, ""))
+            stats = amax.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
+            exchange.publish(slots, rows, parts, other, stats)
+        seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
+    stats = amax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    for index in range(part, count, parts):
+        tile = tiles.tile_of(rows, shape, index, TILE)
+        write(out, scales, POWER_OF_2, tile, read(x, tile, "evict_first"), stats)
     if part == 0:
         write_per_row(out, scales, POWER_OF_2, rows, stats)

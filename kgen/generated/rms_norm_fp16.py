@@ -55,8 +55,8 @@ def rms_norm_inner_online_fp16(
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program loops over its rows to find their statistics, then again to write them."""
-    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    count = tiles.tile_count(shape, TILE)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, x, ROWS)
     stats = sums.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
@@ -116,14 +116,17 @@ def rms_norm_non_inner_one_tile_fp16(
 @triton.jit
 def rms_norm_non_inner_online_fp16(
     x, residual, weight, out, total, eps, ROUND_FIRST: tl.constexpr, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """A program loops over its rows to find their statistics, then again to write them."""
-    rows = tiles.locate(tl.program_id(0), shape, x, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = sums.initial(ROWS, tl.float32)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, x, ROWS)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = sums.initial(STRANDS * ROWS, tl.float32)
     for index in range(count):
-        stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, residual, weight, tile_by_strand, "evict_last"))
+    stats = sums.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     # Backwards, because what was read last is still in L2.
     for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
@@ -133,14 +136,17 @@ def rms_norm_non_inner_online_fp16(
 @triton.jit
 def rms_norm_non_inner_split_reduce_fp16(
     x, residual, weight, partials, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     block, part = tiles.block_and_part(tl.program_id(0), x, PARTS)
     rows = tiles.locate(block, shape, x, ROWS)
-    stats = sums.initial(ROWS, tl.float32)
+    strands = tiles.locate(block, shape, x, ROWS, STRANDS)
+    by_strand = sums.initial(STRANDS * ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
-        stats = fold(stats, read(x, residual, weight, tiles.tile_of(rows, shape, index, TILE), ""))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(x, residual, weight, tile_by_strand, ""))
+    stats = sums.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     exchange.save_part(partials, rows, part, stats, PARTS)
 
 

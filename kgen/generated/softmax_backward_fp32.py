@@ -57,12 +57,12 @@ def softmax_backward_inner_online_fp32(
     ROWS: tl.constexpr, TILE: tl.constexpr,
 ):
     """A program loops over its rows to find their statistics, then again to write them."""
-    rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = sums.initial(ROWS, tl.float32)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, y, ROWS)
     if y.PEELED:
         ends = tiles.ends_of(rows, shape)
         end_values = read(y, dy, scale, ends, "")
+    stats = sums.initial(ROWS, tl.float32)
     for index in range(count):
         stats = fold(stats, read(y, dy, scale, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
     if y.PEELED:
@@ -131,14 +131,17 @@ def softmax_backward_non_inner_one_tile_fp32(
 @triton.jit
 def softmax_backward_non_inner_online_fp32(
     y, dy, scale, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """A program loops over its rows to find their statistics, then again to write them."""
-    rows = tiles.locate(tl.program_id(0), shape, y, ROWS)
-    count = tiles.tile_count(shape, TILE)
-    stats = sums.initial(ROWS, tl.float32)
+    block, count = tl.program_id(0), tiles.tile_count(shape, TILE)
+    rows = tiles.locate(block, shape, y, ROWS)
+    strands = tiles.locate(block, shape, y, ROWS, STRANDS)
+    by_strand = sums.initial(STRANDS * ROWS, tl.float32)
     for index in range(count):
-        stats = fold(stats, read(y, dy, scale, tiles.tile_of(rows, shape, index, TILE), "evict_last"))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(y, dy, scale, tile_by_strand, "evict_last"))
+    stats = sums.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     # Backwards, because what was read last is still in L2.
     for step in range(count):
         tile = tiles.tile_of(rows, shape, count - 1 - step, TILE)
@@ -148,14 +151,17 @@ def softmax_backward_non_inner_online_fp32(
 @triton.jit
 def softmax_backward_non_inner_split_reduce_fp32(
     y, dy, scale, partials, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, STRANDS: tl.constexpr = 1,
 ):
     """The first of two launches for few, long rows. Each of PARTS programs takes every PARTSth tile of a row."""
     block, part = tiles.block_and_part(tl.program_id(0), y, PARTS)
     rows = tiles.locate(block, shape, y, ROWS)
-    stats = sums.initial(ROWS, tl.float32)
+    strands = tiles.locate(block, shape, y, ROWS, STRANDS)
+    by_strand = sums.initial(STRANDS * ROWS, tl.float32)
     for index in range(part, tiles.tile_count(shape, TILE), PARTS):
-        stats = fold(stats, read(y, dy, scale, tiles.tile_of(rows, shape, index, TILE), ""))
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(y, dy, scale, tile_by_strand, ""))
+    stats = sums.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
     exchange.save_part(partials, rows, part, stats, PARTS)
 
 
@@ -174,6 +180,27 @@ def softmax_backward_non_inner_split_write_fp32(
     for step in range(count):
         tile = tiles.tile_of(rows, shape, part + (count - 1 - step) * PARTS, TILE)
         write(out, tile, read(y, dy, scale, tile, ""), stats)
+
+
+@triton.jit
+def softmax_backward_non_inner_split_merge_fp32(partials, merged, count, ROWS: tl.constexpr, PARTS: tl.constexpr):
+    """Leaves each of `count` rows with one part, so that a wide tile has few statistics to read. `count` is tagged."""
+    rows = tiles.numbered(tl.program_id(0), count, ROWS)
+    stats = sums.combine(exchange.load_parts(partials, rows, sums.COUNT, PARTS), rows.live)
+    exchange.save_part(merged, rows, 0, stats, 1)
+
+
+@triton.jit
+def softmax_backward_non_inner_merged_write_fp32(
+    y, dy, scale, out, merged, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr,
+):
+    """Each program writes one tile. They run backwards, because what the first launch read last is still in L2."""
+    program, blocks = tl.num_programs(0) - 1 - tl.program_id(0), tiles.block_count(shape, ROWS)
+    rows = tiles.locate(program % blocks, shape, y, ROWS)
+    tile = tiles.tile_of(rows, shape, program // blocks, TILE)
+    values, stats = read(y, dy, scale, tile, ""), exchange.load_parts(merged, rows, sums.COUNT, 1)
+    write(out, tile, values, stats)
 
 
 @triton.jit(do_not_specialize=["patience"])
@@ -241,3 +268,36 @@ def softmax_backward_non_inner_shared_fp32(
         values = read(y, dy, scale, tile, "evict_first")
     stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     write(out, tile, values, stats)
+
+
+@triton.jit(do_not_specialize=["patience"])
+def softmax_backward_non_inner_shared_online_fp32(
+    y, dy, scale, out, slots, shape, patience,
+    ROWS: tl.constexpr, TILE: tl.constexpr, STEPS: tl.constexpr, LANES: tl.constexpr, STRANDS: tl.constexpr = 1,
+):
+    """As shared, but a program takes up to STEPS tiles. They wait in L2 and not in registers, so more programs run."""
+    count, parts = tiles.tile_count(shape, TILE), tiles.tile_count(shape, STEPS * TILE)
+    block, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    rows = tiles.locate(block, shape, y, ROWS)
+    strands = tiles.locate(block, shape, y, ROWS, STRANDS)
+    by_strand = sums.initial(STRANDS * ROWS, tl.float32)
+    for index in range(part, count, parts):
+        tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+        by_strand = fold(by_strand, read(y, dy, scale, tile_by_strand, "evict_last"))
+    stats = sums.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
+    exchange.publish(slots, rows, parts, part, stats)
+    seen, missing = exchange.poll(slots, rows, parts, patience, LANES)
+    if missing:
+        for other in range(parts):
+            strands = tiles.locate(block, shape, y, ROWS, STRANDS)
+            by_strand = sums.initial(STRANDS * ROWS, tl.float32)
+            for index in range(other, count, parts):
+                tile_by_strand = tiles.tile_of(strands, shape, index, TILE, STRANDS)
+                by_strand = fold(by_strand, read(y, dy, scale, tile_by_strand, ""))
+            stats = sums.combine(tiles.as_parts(by_strand, ROWS), rows.live) if STRANDS > 1 else by_strand
+            exchange.publish(slots, rows, parts, other, stats)
+        seen, missing = exchange.poll(slots, rows, parts, exchange.FOREVER, LANES)
+    stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    for index in range(part, count, parts):
+        tile = tiles.tile_of(rows, shape, index, TILE)
+        write(out, tile, read(y, dy, scale, tile, "evict_first"), stats)

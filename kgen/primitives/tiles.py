@@ -5,7 +5,10 @@ holds at a time: TILE elements from each of ROWS rows. A tensor's dimensions fal
 row; `run`, from which a tile takes its ROWS rows; and `batch`, the rest.
 
 A long row that does not start on a 16-byte boundary is *peeled*. Tiles cover its aligned middle, with wide accesses,
-and one small extra tile covers the elements left at both ends.
+and one small extra tile covers the elements left at both ends. The first operand decides where the middle starts.
+
+In a loop over rows that run across memory, each row is dealt into *strands*, which stand in a tile as rows of their
+own. A strand's elements all go to one thread, so the threads meet only once, after the loop.
 
 Sizes and strides arrive *tagged*. Triton compiles again when an integer becomes 1 or a multiple of 16, and has no way
 to turn that off inside a tuple. So `tag` doubles each number, and adds 1 unless it is promised to be a multiple of 8.
@@ -82,7 +85,7 @@ class Operand(NamedTuple):
     """For `Shape.batch`, then for `Shape.run`."""
     reduced_strides: tuple[Any, ...]
     PEELED: Any
-    """A constexpr: whether its rows are peeled."""
+    """A constexpr: its rows are peeled, and their middles are aligned."""
     NARROW: Any = tl.constexpr(False)
     """A constexpr: its rows run along memory, but have to be read one element at a time."""
 
@@ -169,14 +172,14 @@ def offset(position, strides):
 
 
 @triton.jit
-def locate(block, shape, operand, ROWS: tl.constexpr):
-    """The `block`th group of ROWS rows. Peeled operands are all equally misaligned, so any one will do."""
+def locate(block, shape, operand, ROWS: tl.constexpr, STRANDS: tl.constexpr = 1):
+    """The `block`th group of ROWS rows, STRANDS times over. `operand` is the first."""
     count, n = untag(shape.rows), untag(shape.n)
     blocks = (count + ROWS - 1) // ROWS
     batch = block // blocks
     row = (block - batch * blocks) * ROWS
     if ROWS > 1:
-        row += tl.arange(0, ROWS)[:, None]
+        row += tl.arange(0, ROWS)[:, None] if STRANDS == 1 else tl.arange(0, STRANDS * ROWS)[:, None] % ROWS
     live = row < count if ROWS > 1 else tl.full([], True, tl.int1)
     position = unravel(batch, shape.batch) + unravel(row, shape.run)
     if operand.PEELED:
@@ -185,6 +188,13 @@ def locate(block, shape, operand, ROWS: tl.constexpr):
     else:
         start, length = n * 0, n
     return Rows(position, batch.to(tl.int64) * count + row, live, start, length)
+
+
+@triton.jit
+def numbered(block, count, ROWS: tl.constexpr):
+    """As `locate`, for a kernel that touches no operand. `count` is the tagged number of all rows."""
+    number = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return Rows(number, number, number < untag(count), 0, 0)
 
 
 @triton.jit
@@ -212,12 +222,24 @@ def tile_count(shape, TILE: tl.constexpr):
 
 
 @triton.jit
-def tile_of(rows, shape, index, TILE: tl.constexpr):
-    """The `index`th tile along these rows."""
-    columns = index * TILE + tl.arange(0, TILE)[None, :]
+def tile_of(rows, shape, index, TILE: tl.constexpr, STRANDS: tl.constexpr = 1):
+    """The `index`th tile along these rows, as [STRANDS * ROWS, TILE // STRANDS]."""
+    first = index * TILE
+    if STRANDS > 1:
+        first += tl.arange(0, rows.live.numel)[:, None] // (rows.live.numel // STRANDS)
+    columns = first + tl.arange(0, TILE // STRANDS)[None, :] * STRANDS
     position, in_row = unravel(columns, shape.reduced), columns < rows.tiled_length
-    width = tl.minimum(tl.maximum(rows.tiled_length - index * TILE, 0), TILE)
+    width = tl.minimum(tl.cdiv(tl.maximum(rows.tiled_length - first, 0), STRANDS), TILE // STRANDS)
     return Tile(rows, position, in_row, rows.live & in_row, width)
+
+
+@triton.jit
+def as_parts(stats, ROWS: tl.constexpr):
+    """The statistics of strands, each as [ROWS, STRANDS]."""
+    parts = ()
+    for index in tl.static_range(len(stats)):
+        parts = parts + (stats[index].reshape([stats[index].numel // ROWS, ROWS]).trans(),)
+    return parts
 
 
 @triton.jit
@@ -232,8 +254,7 @@ def ends_of(rows, shape):
 @triton.jit
 def pointers(operand, tile):
     start = offset(tile.rows.position, operand.row_strides)
-    if operand.PEELED:
-        start = (start + PEEL - 1) // PEEL * PEEL
+    start = (start + PEEL - 1) // PEEL * PEEL if operand.PEELED else start + tile.rows.tiled_start
     return operand.ptr + start + offset(tile.position, operand.reduced_strides)
 
 

@@ -4,9 +4,9 @@ They are the neighbourhood of what won wide searches on an H100. Each costs a co
 A tile is sized by its *depth*: the elements of each input that one thread holds.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton import Config
@@ -14,7 +14,7 @@ from triton import Config
 from kgen.primitives.tiles import VECTOR
 from kgen.rows.problem import SATURATING_PROGRAMS, WIDEST_TILE, RowProblem
 
-WARP = 32
+WARP, VECTOR_BYTES = 32, 16
 MOST_WARPS = 32
 # Half of an SM's registers, in float32 values.
 LARGEST_TILE = 32768
@@ -65,6 +65,10 @@ class Space(NamedTuple):
     def widest(self) -> int:
         """The most rows for a tile. The last bucket of runs has no bound."""
         return min(2 * self.run, self.rows) if self.crosswise and self.run == WIDEST_TILE else self.run
+
+    def rows_in(self, size: int) -> int:
+        """How many rows across memory lie in `size` bytes, or in a run if that is shorter."""
+        return min(size // self.dtype.itemsize, self.rows if self.run == WIDEST_TILE else self.run)
 
 
 def one_tile(space: Space) -> list[Config]:
@@ -152,6 +156,20 @@ def split(space: Space) -> list[Config]:
     return distinct(configs)
 
 
+def split_merged(space: Space) -> list[Config]:
+    """Tiles so wide that memory streams, which in `split` would each have too many statistics to read."""
+    if space.width < CROSSWISE_ROWS or space.per_row or not space.may_split or space.n < 4096:
+        return []
+    configs = []
+    for row_bytes, programs in (512, 1024), (2048, 1024):
+        rows = space.rows_in(row_bytes)
+        tile = space.depth // (1 if space.vectorised else 2) * WARP * 8 // rows
+        parts = min(programs * rows // space.rows, space.n // tile, _most_parts(space))
+        if parts >= 2:
+            configs.append(Config({"ROWS": rows, "TILE": tile, "PARTS": parts}, num_warps=8))
+    return distinct(configs)
+
+
 def _most_parts(space: Space) -> int:
     """Their statistics take 1 MiB at most, or else under 1% of the bucket's shortest row."""
     part_bytes = 2 * max(4, space.dtype.itemsize)
@@ -192,9 +210,31 @@ def shared(space: Space) -> list[Config]:
     return configs + _prefetching(space, [config for config in configs[:2] if not config.kwargs["RELOAD"]])
 
 
+def shared_online(space: Space) -> list[Config]:
+    if space.width < CROSSWISE_ROWS or space.dtype == torch.float64 or space.per_row or not space.may_split:
+        return []
+    configs = []
+    for row_bytes, warps, length in (128, 8, 512), (128, 16, 1024), (256, 16, 512):
+        rows = space.rows_in(row_bytes)
+        tile = space.depth // (1 if space.vectorised else 2) * WARP * warps // rows
+        parts = space.n // length
+        if 2 <= parts <= min(MOST_SHARED_PARTS, 4 * MOST_SHARED_SLOTS // rows) and _slots_are_small(space, parts):
+            lanes = max(parts, WARP * warps // rows)  # see exchange.poll
+            values = {"ROWS": rows, "TILE": min(tile, length), "STEPS": max(1, length // tile), "LANES": lanes}
+            configs.append(Config(values, num_warps=warps, maxnreg=64))
+    return distinct(configs)
+
+
 def _slots_are_small(space: Space, parts: int) -> bool:
     """Under 1% of the input, even for the bucket's shortest row, which has just started one more part."""
     return 8 * (parts // 2 + 1) < 0.01 * (space.n // 2) * space.dtype.itemsize
+
+
+def strands(space: Space, arguments: Mapping[str, Any]) -> int:
+    """For rows across memory: as many as a tile's threads have room for side by side."""
+    rows, vector = arguments["ROWS"], VECTOR_BYTES // space.dtype.itemsize if space.vectorised else 1
+    threads = WARP * arguments["num_warps"]
+    return max(1, min(threads * min(vector, rows) // rows, arguments["TILE"])) if rows > 1 else 1
 
 
 def distinct(configs: Iterable[Config]) -> list[Config]:

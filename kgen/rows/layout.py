@@ -70,9 +70,7 @@ def arrange(
     unit = {name: axis for axis in (run[-1], reduced[-1]) for name in full if axis.strides[name] == 1}
     along = {name for name in unit if unit[name] is reduced[-1]}
     aligned = {name for name in unit if _is_aligned(name, buffers[name], unit[name], every_axis)}
-    peeled = (
-        may_peel and len(along) == len(full) > len(aligned) and _can_peel(axes, [buffers[name] for name in full], full)
-    )
+    peeled = _peeled(axes, buffers, full) if may_peel and len(along) == len(full) > len(aligned) else set()
     narrow = set() if peeled or (aligned & along) else along
     rows_aligned, n_aligned = bool(aligned - along), bool(aligned & along)
 
@@ -84,7 +82,7 @@ def arrange(
         shifted = " shifted" if buffers[name].misalignment else ""
         if name not in unit:
             return "strided" + shifted
-        suffix = " peeled" if peeled else "" if name in aligned else shifted or " unaligned"
+        suffix = " peeled" if name in peeled else "" if name in aligned else shifted or " unaligned"
         return ("inner" if name in along else "non-inner") + suffix
 
     first = full[0]
@@ -97,7 +95,7 @@ def arrange(
         n=n,
         inner=inner,
         crosswise=len(along) < len(unit) or not inner,
-        vectorised=peeled or len(aligned) == len(full),
+        vectorised=bool(peeled) or len(aligned) == len(full),
         shape=Shape(
             batch=_tagged_sizes(batch, False),
             run=_tagged_sizes(run, rows_aligned),
@@ -110,7 +108,7 @@ def arrange(
                 buffer,
                 tagged(name, batch + run),
                 tagged(name, reduced),
-                PEELED=FLAGS[peeled and name in full],
+                PEELED=FLAGS[name in peeled],
                 NARROW=FLAGS[name in narrow],
             )
             for name, buffer in buffers.items()
@@ -144,14 +142,15 @@ def _tagged_sizes(axes: Sequence[Axis], last_is_aligned: bool) -> tuple[int, ...
     return (*[tag(axis.size) for axis in axes[:-1]], tag(axes[-1].size, last_is_aligned))
 
 
-def _can_peel(axes: Axes, buffers: Sequence[Buffer], names: Sequence[str]) -> bool:
-    """Each row must start equally far off the grid in every operand."""
-    return (
-        len(axes.reduced) == 1
-        and axes.reduced[0].size > LONGEST_UNPEELED
-        and not any(buffer.misalignment for buffer in buffers)
-        and all(len({axis.strides[name] % PEEL.value for name in names}) == 1 for axis in axes.batch + axes.run)
-    )
+def _peeled(axes: Axes, buffers: Mapping[str, Buffer], names: Sequence[str]) -> set[str]:
+    """The operands whose rows start as far off the grid as the first's, or none if the rows are not to be peeled."""
+    if len(axes.reduced) > 1 or axes.reduced[0].size <= LONGEST_UNPEELED or buffers[names[0]].misalignment:
+        return set()
+    strides = {name: [axis.strides[name] for axis in axes.batch + axes.run] for name in names}
+    grids = {name: (buffers[name].misalignment, [one % PEEL.value for one in strides[name]]) for name in names}
+    alike = {name for name in names if grids[name] == grids[names[0]]}
+    # A broadcast operand may be a weight, which is read by its columns, and those are counted from the row's start.
+    return set() if any(0 in strides[name] for name in names if name not in alike) else alike
 
 
 def _broadcast_strides(buffer: Buffer, shape: Sequence[int]) -> list[int]:

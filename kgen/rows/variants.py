@@ -9,13 +9,18 @@ import torch
 import triton
 
 from kgen.autotune import Buffer, Variant, autotune, heuristics
+from kgen.primitives.tiles import tag
 from kgen.rows import configs
 from kgen.rows.configs import Space
 from kgen.rows.problem import RowProblem
+from kgen.strides import ceil_div
 from kgen.templates.kernels import kernel_of
 
 # Polls before a shared kernel does its neighbours' work: about 0.1 ms. The interpreter runs one program at a time.
 PATIENCE = 1 if triton.knobs.runtime.interpret else 128
+# The parts' statistics that one program of split_merge reads.
+MERGED_AT_ONCE = 2048
+_KERNELS = {"split": ["split_reduce", "split_write"], "split_merged": ["split_reduce", "split_merge", "merged_write"]}
 
 Arguments = dict[str, Any]
 Decorator = Callable[[Any], Any]
@@ -40,6 +45,18 @@ def _launch_split(problem: RowProblem, reduce: Any, write: Any) -> Arguments:
     )
 
 
+def _launch_split_merged(problem: RowProblem, reduce: Any, merge: Any, write: Any) -> Arguments:
+    rows, count = problem.rows, problem.rows.shape.row_count()
+    chosen = reduce[lambda meta: (_blocks(problem, meta) * meta["PARTS"],)](**problem.inputs, shape=rows.shape)
+    partials, parts = chosen["partials"], chosen["PARTS"]
+    merged, width = Buffer((count, 2), partials.dtype), MERGED_AT_ONCE // parts
+    merge[(ceil_div(count, width),)](partials, merged, tag(count), width, parts)
+    same = {name: chosen[name] for name in ("ROWS", "TILE", "num_warps")}
+    return write[(_blocks(problem, chosen) * ceil_div(rows.n, chosen["TILE"]),)](
+        **problem.inputs, **problem.targets, merged=merged, shape=rows.shape, **same
+    )
+
+
 def _launch_shared(problem: RowProblem, kernel: Any) -> Arguments:
     rows = problem.rows
     return kernel[lambda meta: (_blocks(problem, meta) * meta["slots"].shape[1],)](
@@ -53,8 +70,8 @@ def _partials(dtype: torch.dtype, arguments: Arguments) -> Buffer:
 
 
 def _slots(arguments: Arguments) -> Buffer:
-    shape = arguments["shape"]
-    return Buffer((shape.row_count(), -(-shape.row_length() // arguments["TILE"])), torch.int64, zeroed=True)
+    shape, part_length = arguments["shape"], arguments["TILE"] * arguments.get("STEPS", 1)
+    return Buffer((shape.row_count(), ceil_div(shape.row_length(), part_length)), torch.int64, zeroed=True)
 
 
 @cache
@@ -67,17 +84,17 @@ def _decorated(space: Space, schedule: str, around_write: Decorator) -> list[Any
         stem = Path(space.template).name.removesuffix(".py.jinja")
         return kernel_of(space.template, f"{stem}_{'inner' if space.inner else 'non_inner'}_{name}", space.dtype)
 
-    tuned = autotune(offered, key=[])
-    if schedule == "split":
-        with_partials = heuristics({"partials": partial(_partials, space.dtype)})
-        return [tuned(with_partials(kernel("split_reduce"))), around_write(kernel("split_write"))]
-    if schedule == "shared":
-        try:
-            shared = kernel("shared")
-        except AttributeError:  # the template sets `sharing` to false
-            return []
-        return [tuned(heuristics({"slots": _slots})(around_write(shared)))]
-    return [tuned(around_write(kernel(schedule)))]
+    try:
+        kernels = [*map(kernel, _KERNELS.get(schedule, [schedule]))]
+    except AttributeError:
+        if schedule in ("one_tile", "split", "online"):
+            raise
+        return []  # the template sets `sharing` or `merging` to false
+    known: Arguments = {"STRANDS": partial(configs.strands, space), "partials": partial(_partials, space.dtype)}
+    known["slots"] = _slots
+    values = {name: function for name, function in known.items() if name in kernels[0].arg_names}
+    kernels[-1] = around_write(kernels[-1])
+    return [autotune(offered, key=[])(heuristics(values)(kernels[0])), *kernels[1:]]
 
 
 def _variant(inner: bool, schedule: str, around_write: Decorator) -> Variant:
@@ -90,23 +107,28 @@ def _variant(inner: bool, schedule: str, around_write: Decorator) -> Variant:
     )
 
 
-# Shared is last, and so never the best guess: its rounding can depend on timing.
+# The shared ones are last, and so never the best guess: their rounding can depend on timing.
 _LAUNCHES: dict[str, Callable[..., Any]] = {
     "one_tile": _launch_by_rows,
     "split": _launch_split,
     "online": _launch_by_rows,
+    "split_merged": _launch_split_merged,
     "shared": _launch_shared,
+    "shared_online": _launch_shared,
 }
+_ONLY_ACROSS_MEMORY = "split_merged", "shared_online"
 
 
 def row_variants(*schedules: str, around_write: Decorator = lambda kernel: kernel) -> list[Variant]:
     """The variants for a Problem from `describe_rows`. Each launch returns the arguments of the kernel that writes.
 
     Args:
-        schedules: Some of "one_tile", "split", "online" and "shared", the best guess first. By default, all.
+        schedules: Some of "one_tile", "split", "online", "split_merged", "shared" and "shared_online", the best guess
+            first. By default, all.
         around_write: Decorates the kernel that writes, for a target that depends on the config.
     """
     if unknown := [schedule for schedule in schedules if schedule not in _LAUNCHES]:
         raise ValueError(f"there is no schedule {unknown[0]!r}; choose from {', '.join(_LAUNCHES)}")
     schedules = schedules or tuple(_LAUNCHES)
-    return [_variant(inner, schedule, around_write) for inner in (True, False) for schedule in schedules]
+    along = [_variant(True, schedule, around_write) for schedule in schedules if schedule not in _ONLY_ACROSS_MEMORY]
+    return along + [_variant(False, schedule, around_write) for schedule in schedules]

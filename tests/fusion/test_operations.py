@@ -293,6 +293,18 @@ def test_a_row_of_one_value_is_shared_without_a_hang(value):
         torch.testing.assert_close(found, function(x), equal_nan=True)
 
 
+@pytest.mark.parametrize("length", [2051, 16411])
+def test_long_rows_that_lie_off_the_grid_differently_in_each_tensor(length):
+    def function(x, y):
+        return (x * y).softmax(-1)
+
+    fused, x, y = kgen.fuse(function), randn(2, 3, length)[:, :-1], randn(2, 2, length + 2)[..., 1:-1]
+    for pair in (x, y), (y, x):
+        wanted = with_gradients(function, *pair)
+        for _, found in every_schedule(lambda pair=pair: with_gradients(fused, *pair)):
+            torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-8)
+
+
 @pytest.mark.parametrize("length", [16384, 16411])
 def test_programs_that_will_not_wait_finish_unaided(length, monkeypatch):
     def function(x):

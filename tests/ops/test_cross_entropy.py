@@ -23,6 +23,7 @@ VIEWS = {
     "pixels of many classes": ((1, 2100, 24), lambda x: x),
     "channels last": ((2, 5, 3, 19), lambda x: x.permute(0, 3, 1, 2)),
     "shifted tokens": ((2, 6, 40), lambda x: x[:, :-1].transpose(1, 2)),
+    "shifted tokens of an odd vocabulary": ((2, 3, 2051), lambda x: x[:, :-1].transpose(1, 2)),
     "one row": ((33,), lambda x: x),
 } | ({"pixels for lone warps": ((2, 37, 16411), lambda x: x)} if ON_GPU else {})
 

@@ -26,8 +26,8 @@ def test_every_variant_matches_the_reference(name, dtype):
         for candidate, output in forced(operator, *args):
             assert_accurate(output, operator.reference, *args, dim=dim if output.shape == shape else None)
             ran.add(candidate.variant)
-    can_share = dtype != torch.float64 and name != "logsumexp"
-    assert ran == {variant.name for variant in operator.variants if can_share or "shared" not in variant.name}
+    absent = ["shared", "merged"] if name == "logsumexp" else ["shared"] * (dtype == torch.float64)
+    assert ran == {variant.name for variant in operator.variants if not any(word in variant.name for word in absent)}
 
 
 @pytest.mark.parametrize("n", [3, 21, 33] if ON_GPU else [5, 33])
@@ -36,6 +36,19 @@ def test_short_unaligned_rows(n):
     mask[:, 0] = True
     for _, y in forced(family.SOFTMAX, x, -1, None, None, mask):
         assert_accurate(y, family.SOFTMAX.reference, x, -1, None, None, mask, dim=-1)
+
+
+@pytest.mark.parametrize("n", [2051, 16411])
+def test_long_rows_that_lie_off_the_grid_differently_in_each_tensor(n):
+    x, dy = randn(2, 3, n, dtype=torch.bfloat16)[:, :-1], randn(2, 2, n + 2, dtype=torch.bfloat16)[..., 1:-1]
+    mask = randn(2, 2, n) > -1
+    for operator, args in [
+        (family.SOFTMAX, (x, -1, None, None, mask)),
+        (operators()["softmax.backward"], (x.softmax(-1), dy, -1, x.dtype, None)),
+    ]:
+        assert "peeled" in operator.task(args).bucket.layout
+        for _, found in forced(operator, *args):
+            assert_accurate(found, operator.reference, *args, dim=-1)
 
 
 @pytest.mark.parametrize("rows, n", [(2, 3), (5, 12), (4, 100), (2, 500)] if ON_GPU else [(5, 12)])

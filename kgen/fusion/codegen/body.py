@@ -98,9 +98,8 @@ class Body:
                 value = printer.expression(output.node)
                 printer.lines.append(f"{kernels.totals[output.name]} += tl.where(rows.live, {value}, 0.0)")
             else:
-                place = f"tiles.pointers({kernels.parameters[output.name]}, {tile})"
                 value = self._stored(output, printer)
-                printer.lines.append(f'tl.store({place}, {value}, {tile}.live, eviction_policy="evict_first")')
+                printer.lines.append(f"tiles.store({kernels.parameters[output.name]}, {tile}, {value})")
         return printer.take_lines()
 
     def write_rows(self) -> str:

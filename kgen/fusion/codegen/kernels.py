@@ -25,8 +25,11 @@ AHEAD PDL gdc_launch_dependents grid warmup debug num_warps num_stages num_ctas 
 class Kernels:
     """Those of one graph, for one kind of layout."""
 
-    def __init__(self, name: str, graph: Graph, peeled: bool, accumulated: tuple[str, ...]) -> None:
-        """`accumulated` names the summed outputs that a program keeps in registers while it walks down its rows."""
+    def __init__(self, name: str, graph: Graph, peeled: str | None, accumulated: tuple[str, ...]) -> None:
+        """`peeled` names a tensor whose rows are, if any.
+
+        `accumulated` names the summed outputs that a program keeps in registers while it walks down its rows.
+        """
         self.name, self.graph, self.peeled = re.sub(r"\W", "_", name, flags=re.ASCII), graph, peeled
         self.accumulated = [one for one in graph.outputs if one.name in accumulated]
         self.by_element = [one for one in graph.outputs if graph.spans_row(one.axes)]
@@ -122,7 +125,7 @@ class Kernels:
     def leader(self) -> str:
         """The parameter by which rows are located."""
         ports = [one for one in self._tensors if self.graph.spans_row(one.axes) and one not in self.accumulated]
-        return self.parameters[ports[0].name]
+        return self.parameters[self.peeled or ports[0].name]
 
 
 def _claimed(wanted: str, taken: list[str]) -> str:
