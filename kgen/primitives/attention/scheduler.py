@@ -26,8 +26,11 @@ def iterations(heads, blocks):
 def assignment(iteration, heads, blocks, section_heads):
     """The head of this iteration's block, and its rank by length, from 0 for the longest."""
     index = iteration * tl.num_programs(0) + _snake_position(iteration)
-    section, within = index // (section_heads * blocks), index % (section_heads * blocks)
-    width = tl.minimum(section_heads, heads - section * section_heads)
-    is_falling = (tl.cdiv(heads, section_heads) - section) % 2 == 1  # the last must end on short blocks
+    last = heads // section_heads - 1
+    section = tl.minimum(index // (section_heads * blocks), last)
+    within = index - section * section_heads * blocks
+    # The heads left over join the last section. In a small one of their own, long blocks would start last.
+    width = tl.where(section == last, heads - last * section_heads, section_heads)
+    is_falling = (last - section) % 2 == 0  # the last must end on short blocks
     rank = tl.where(is_falling, within // width, blocks - 1 - within // width)
     return section * section_heads + within % width, rank
