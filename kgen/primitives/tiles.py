@@ -282,8 +282,8 @@ def load(operand, tile, other, EVICT: tl.constexpr = NO_POLICY):
 
 @triton.jit
 def store(operand, tile, values):
-    """L2 may drop these lines first. But not if the rows run across memory, where other programs share them."""
-    EVICT: tl.constexpr = "" if isinstance(operand.reduced_strides[-1], tl.tensor) else "evict_first"
+    """L2 may drop these lines first. But not if other stores must complete them, as narrow or crosswise ones do."""
+    EVICT: tl.constexpr = "" if operand.NARROW or isinstance(operand.reduced_strides[-1], tl.tensor) else "evict_first"
     tl.store(pointers(operand, tile), values, tile.live, eviction_policy=EVICT)
 
 

@@ -14,7 +14,7 @@ from triton import Config
 from kgen.primitives.tiles import VECTOR
 from kgen.rows.problem import SATURATING_PROGRAMS, WIDEST_TILE, RowProblem
 
-WARP, VECTOR_BYTES = 32, 16
+WARP, VECTOR_BYTES, LINE_BYTES = 32, 16, 128
 MOST_WARPS = 32
 # Half of an SM's registers, in float32 values.
 LARGEST_TILE = 32768
@@ -43,12 +43,13 @@ class Space(NamedTuple):
     reads_two: bool
     per_row: bool
     may_split: bool
+    rows_aligned: bool = False
 
     @classmethod
     def of(cls, problem: RowProblem) -> "Space":
         rows, (n, count, run) = problem.rows, map(problem.bucket, ("n", "rows", "run"))
         layout = rows.inner, rows.crosswise, rows.vectorised
-        traits = problem.reads_two, problem.per_row, problem.may_split
+        traits = problem.reads_two, problem.per_row, problem.may_split, rows.rows_aligned
         return cls(problem.template, problem.dtype, *layout, n, count, run, *traits)
 
     @property
@@ -127,6 +128,8 @@ def online(space: Space) -> list[Config]:
     if space.crosswise and space.run >= 2 * rows and space.rows >= ROWS_FOR_LONE_WARPS and depth < space.n:
         counts = [1] if space.vectorised or space.per_row else [1, 4]
         configs += [Config({"ROWS": 2 * rows, "TILE": depth}, num_warps=warps) for warps in counts]
+    if space.crosswise and space.vectorised and space.reads_two and space.n >= 512 and space.run >= 2 * rows:
+        configs.append(Config({"ROWS": 2 * rows, "TILE": depth * WARP * MOST_WARPS // 2 // rows}, num_warps=MOST_WARPS))
     is_short = not space.crosswise and not space.vectorised and 32 <= space.n <= 128
     if is_short and space.per_row and space.run >= 4096 // space.n and space.rows >= ROWS_FOR_LONE_WARPS:
         # Arithmetic decides here, and a loop over quarters spends less of it on padding.
@@ -161,12 +164,12 @@ def split_merged(space: Space) -> list[Config]:
     if space.width < CROSSWISE_ROWS or space.per_row or not space.may_split or space.n < 4096:
         return []
     configs = []
-    for row_bytes, programs in (512, 1024), (2048, 1024):
+    for row_bytes, warps, programs in (256, 4, 2048), (2048, 8, 1024):
         rows = space.rows_in(row_bytes)
-        tile = space.depth // (1 if space.vectorised else 2) * WARP * 8 // rows
+        tile = space.depth // (1 if space.vectorised else 2) * WARP * warps // rows
         parts = min(programs * rows // space.rows, space.n // tile, _most_parts(space))
         if parts >= 2:
-            configs.append(Config({"ROWS": rows, "TILE": tile, "PARTS": parts}, num_warps=8))
+            configs.append(Config({"ROWS": rows, "TILE": tile, "PARTS": parts}, num_warps=warps))
     return distinct(configs)
 
 
@@ -211,18 +214,23 @@ def shared(space: Space) -> list[Config]:
 
 
 def shared_online(space: Space) -> list[Config]:
-    if space.width < CROSSWISE_ROWS or space.dtype == torch.float64 or space.per_row or not space.may_split:
+    """A tile spans one cache line. Each program polls every part's slots, so longer rows get longer parts."""
+    can_share = space.dtype != torch.float64 and not space.per_row and space.may_split
+    if not (can_share and space.width == CROSSWISE_ROWS and space.vectorised):
         return []
-    configs = []
-    for row_bytes, warps, length in (128, 8, 512), (128, 16, 1024), (256, 16, 512):
-        rows = space.rows_in(row_bytes)
-        tile = space.depth // (1 if space.vectorised else 2) * WARP * warps // rows
-        parts = space.n // length
-        if 2 <= parts <= min(MOST_SHARED_PARTS, 4 * MOST_SHARED_SLOTS // rows) and _slots_are_small(space, parts):
+    depth, rows, configs = space.depth, space.rows_in(LINE_BYTES), []
+    shapes = [  # depth, warps, registers, the length of a part, and the most parts
+        (2 * depth, 8, None, 512, 32),
+        (2 * depth, 16, 128, 1024, 64) if space.reads_two else (depth, 16, 64, 1024, 64),
+        (depth, 32, 64, 2048, 64),
+    ]
+    for depth, warps, registers, length, most_parts in shapes:
+        tile, parts = min(length, depth * WARP * warps // rows), space.n // length
+        if 2 <= parts <= most_parts and _slots_are_small(space, parts):
             lanes = max(parts, WARP * warps // rows)  # see exchange.poll
-            values = {"ROWS": rows, "TILE": min(tile, length), "STEPS": max(1, length // tile), "LANES": lanes}
-            configs.append(Config(values, num_warps=warps, maxnreg=64))
-    return distinct(configs)
+            values = {"ROWS": rows, "TILE": tile, "STEPS": length // tile, "LANES": lanes}
+            configs.append(Config(values, num_warps=warps, maxnreg=registers))
+    return configs
 
 
 def _slots_are_small(space: Space, parts: int) -> bool:
@@ -232,7 +240,7 @@ def _slots_are_small(space: Space, parts: int) -> bool:
 
 def strands(space: Space, arguments: Mapping[str, Any]) -> int:
     """For rows across memory: as many as a tile's threads have room for side by side."""
-    rows, vector = arguments["ROWS"], VECTOR_BYTES // space.dtype.itemsize if space.vectorised else 1
+    rows, vector = arguments["ROWS"], VECTOR_BYTES // space.dtype.itemsize if space.rows_aligned else 1
     threads = WARP * arguments["num_warps"]
     return max(1, min(threads * min(vector, rows) // rows, arguments["TILE"])) if rows > 1 else 1
 

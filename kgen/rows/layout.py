@@ -37,6 +37,8 @@ class Layout:
     crosswise: bool
     """Some operand's rows run across memory, so a tile needs many of them to fill its sectors."""
     vectorised: bool
+    rows_aligned: bool
+    """Some operand whose rows run across memory takes wide accesses, whatever the others do."""
     shape: Shape
     operands: Mapping[str, Operand]
     name: str
@@ -96,6 +98,7 @@ def arrange(
         inner=inner,
         crosswise=len(along) < len(unit) or not inner,
         vectorised=bool(peeled) or len(aligned) == len(full),
+        rows_aligned=rows_aligned,
         shape=Shape(
             batch=_tagged_sizes(batch, False),
             run=_tagged_sizes(run, rows_aligned),
