@@ -287,6 +287,11 @@ def store(operand, tile, values):
     tl.store(pointers(operand, tile), values, tile.live, eviction_policy=EVICT)
 
 
+@triton.constexpr_function
+def _is_operand(tuple_type):
+    return "reduced_strides" in (tuple_type.fields or ())
+
+
 @triton.jit
 def prefetch(operand, shape, parts, ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr):
     """Brings into L2 the tile that lies AHEAD KiB further on, where each program takes one of a row's `parts` tiles.
@@ -294,8 +299,9 @@ def prefetch(operand, shape, parts, ROWS: tl.constexpr, TILE: tl.constexpr, AHEA
     A program reads nothing while it reduces, waits and writes. A prefetch takes no register and is not waited for, so
     it keeps memory busy however few programs fit on an SM. An argument that is no Operand is passed over.
     """
-    if AHEAD > 0 and not INTERPRETING and isinstance(operand, tl.tuple):
-        _prefetch(operand, shape, parts, ROWS, TILE, AHEAD)
+    if AHEAD > 0 and not INTERPRETING and isinstance(operand, tl.tuple):  # noqa: SIM102
+        if _is_operand(operand.type):
+            _prefetch(operand, shape, parts, ROWS, TILE, AHEAD)
 
 
 @triton.jit

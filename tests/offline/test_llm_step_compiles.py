@@ -57,6 +57,15 @@ def test_compiles_with_wide_loads(name, dtype):
         assert ("__assertfail" in ptx) == kernel.startswith("cross_entropy_total"), kernel
 
 
+@pytest.mark.parametrize("name", ["cross_entropy", "cross_entropy.backward", "rms_norm", "quantize_float8"])
+@pytest.mark.parametrize("crosswise", [False, True])
+def test_a_prefetch_passes_over_arguments_that_are_no_operands(name, crosswise):
+    x = Buffer((100_000, 37), torch.float32, strides=(1, 100_000) if crosswise else None)
+    candidates = OperatorTask(operator_named(name), arguments(name, x)[0], torch.device("cpu")).candidates
+    prefetching = next(candidate for candidate in candidates if "AHEAD" in candidate.config)
+    assert "prefetch.global.L2" in prefetching.calls[0].compile().asm["ptx"]
+
+
 def test_float8_of_one_element_compiles():
     assert Job(operator_named("quantize_float8"), Workload((1,), torch.float16)).task().candidates[0].calls[0].compile()
 
