@@ -34,6 +34,13 @@ def write(out, tile, scores, stats):
 
 
 @triton.jit
+def write_part(out, tile, scores, own, stats):
+    """Rescales the exponentials that `fold` took, which saves taking them again."""
+    factor = online_softmax.exp(own[0] - stats[0]) / online_softmax.nan_if_infinite(stats[1])
+    tiles.store(out, tile, online_softmax.exp(scores - own[0]) * factor)
+
+
+@triton.jit
 def softmax_inner_one_tile_fp64(
     x, mask, scale: tl.float64, out, shape,
     ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,

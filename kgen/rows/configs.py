@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from triton import Config
 
+from kgen.primitives.exchange import LARGEST_CLUSTER
 from kgen.primitives.tiles import VECTOR
 from kgen.rows.problem import SATURATING_PROGRAMS, WIDEST_TILE, RowProblem
 
@@ -211,6 +212,28 @@ def shared(space: Space) -> list[Config]:
             configs.append(Config(values, num_warps=warps, maxnreg=registers))
     # A tile that is loaded again needs the room in L2.
     return configs + _prefetching(space, [config for config in configs[:2] if not config.kwargs["RELOAD"]])
+
+
+def cluster(space: Space) -> list[Config]:
+    """Few rows want the most programs, and many rows the most bytes on each SM."""
+    if space.dtype == torch.float64 or space.per_row or space.crosswise or space.n <= 8192:
+        return []
+    depth = space.depth if space.vectorised else space.depth // 2
+    least = space.n // LARGEST_CLUSTER.value
+    shapes = []  # tile, depth
+    for tile in (2048, 4096, 8192, 16384, 32768):
+        if least <= tile <= min(space.n // 2, max(8192, 2 * least) * (1 + (space.rows > 64))):
+            shapes += (
+                [(tile, depth, None), (tile, depth // 2, None)]
+                if space.rows <= 64
+                else [(tile, depth, None), (tile, 2 * depth, None), (tile, 2 * depth, 80), (tile, depth, 40)]
+            )
+    configs = [
+        Config({"ROWS": 1, "TILE": tile}, num_warps=tile // (WARP * depth), maxnreg=registers)
+        for tile, depth, registers in shapes
+        if 2 <= tile // (WARP * depth) <= MOST_WARPS
+    ]
+    return configs + (_prefetching(space, configs) if not space.reads_two else [])
 
 
 def shared_online(space: Space) -> list[Config]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import triton
 
-from kgen.autotune import Buffer, Variant, autotune, heuristics
+from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
 from kgen.primitives.tiles import tag
 from kgen.rows import configs
 from kgen.rows.configs import Space
@@ -64,6 +64,13 @@ def _launch_shared(problem: RowProblem, kernel: Any) -> Arguments:
     )
 
 
+def _launch_cluster(problem: RowProblem, kernel: Any) -> Arguments:
+    rows = problem.rows
+    return kernel[lambda meta: (_blocks(problem, meta), ceil_div(rows.n, meta["TILE"]))](
+        **problem.inputs, **problem.targets, shape=rows.shape
+    )
+
+
 def _partials(dtype: torch.dtype, arguments: Arguments) -> Buffer:
     accumulator = torch.promote_types(dtype, torch.float32)
     return Buffer((arguments["shape"].row_count(), 2, arguments["PARTS"]), accumulator)
@@ -101,10 +108,11 @@ def _variant(inner: bool, schedule: str, around_write: Decorator) -> Variant:
     def kernels(problem: RowProblem) -> list[Any]:
         return _decorated(Space.of(problem), schedule, around_write)
 
-    name, launch = f"{'inner' if inner else 'non_inner'}_{schedule}", _LAUNCHES[schedule]
-    return Variant(
-        name, kernels, launch, supports=lambda problem: problem.rows.inner == inner and bool(kernels(problem))
-    )
+    def supports(problem: RowProblem) -> bool:
+        is_possible = schedule != "cluster" or current_gpu().capability >= (9, 0)
+        return problem.rows.inner == inner and is_possible and bool(kernels(problem))
+
+    return Variant(f"{'inner' if inner else 'non_inner'}_{schedule}", kernels, _LAUNCHES[schedule], supports=supports)
 
 
 # The shared ones are last, and so never the best guess: their rounding can depend on timing.
@@ -112,6 +120,7 @@ _LAUNCHES: dict[str, Callable[..., Any]] = {
     "one_tile": _launch_by_rows,
     "split": _launch_split,
     "online": _launch_by_rows,
+    "cluster": _launch_cluster,
     "split_merged": _launch_split_merged,
     "shared": _launch_shared,
     "shared_online": _launch_shared,
@@ -123,12 +132,12 @@ def row_variants(*schedules: str, around_write: Decorator = lambda kernel: kerne
     """The variants for a Problem from `describe_rows`. Each launch returns the arguments of the kernel that writes.
 
     Args:
-        schedules: Some of "one_tile", "split", "online", "split_merged", "shared" and "shared_online", the best guess
-            first. By default, all.
+        schedules: Some of "one_tile", "split", "online", "cluster", "split_merged", "shared" and "shared_online", the
+            best guess first. By default, all.
         around_write: Decorates the kernel that writes, for a target that depends on the config.
     """
     if unknown := [schedule for schedule in schedules if schedule not in _LAUNCHES]:
         raise ValueError(f"there is no schedule {unknown[0]!r}; choose from {', '.join(_LAUNCHES)}")
     schedules = schedules or tuple(_LAUNCHES)
     along = [_variant(True, schedule, around_write) for schedule in schedules if schedule not in _ONLY_ACROSS_MEMORY]
-    return along + [_variant(False, schedule, around_write) for schedule in schedules]
+    return along + [_variant(False, schedule, around_write) for schedule in schedules if schedule != "cluster"]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import triton
 
+from kgen.primitives.exchange import is_in_clusters
 from kgen.runtime import compat
 from kgen.runtime.cache import BoundedCache
 from kgen.runtime.compat import Arguments, Grid
@@ -73,7 +74,8 @@ class Call(NamedTuple):
         grid = evaluate_grid(self.grid, arguments)
         if compat.INTERPRETING:
             return interpret(kernel, grid, arguments)
-        if launcher := _recalled(key := _key(kernel, arguments)):
+        key = _key(kernel, arguments)
+        if launcher := _recalled(key) or (self.load() if is_in_clusters(kernel) else None):
             launcher(grid, [arguments[name] for name in kernel.arg_names])
             return launcher.binary
         if (binary := run_kernel(kernel, grid, arguments)) is not None:

@@ -17,6 +17,8 @@ enum { MOST_BYTES = 4096, MOST_PARAMETERS = 512, MOST_SLOTS = 256, MAP_BYTES = 1
 static struct {
   CUresult (*launch)(const CUlaunchConfig *, CUfunction, void **, void **);
   CUresult (*replace_address)(void *, void *);
+  CUresult (*set_attribute)(CUfunction, CUfunction_attribute, int);
+  CUresult (*largest_cluster)(int *, CUfunction, const CUlaunchConfig *);
   CUresult (*pointer_attribute)(void *, CUpointer_attribute, CUdeviceptr);
   CUresult (*get_context)(CUcontext *);
   CUresult (*set_context)(CUcontext);
@@ -48,7 +50,7 @@ typedef struct {
   PyObject_HEAD
   CUfunction function;
   unsigned threads, shared_bytes;
-  int device, pdl, padding;
+  int device, pdl, padding, in_clusters;
   PyObject *types;  /* see pack() */
   PyObject *stream; /* gives the current stream */
 } Kernel;
@@ -191,6 +193,18 @@ static int ensure_context(Kernel *kernel) {
   return !context && (failed(cuda.primary_context(&context, kernel->device)) || failed(cuda.set_context(context)));
 }
 
+/* use_clusters(): grids become (clusters, blocks in each). Returns the most blocks that this GPU allows in one. */
+static PyObject *kernel_use_clusters(Kernel *self, PyObject *unused) {
+  CUlaunchConfig config = {16, 1, 1, self->threads, 1, 1, self->shared_bytes};
+  int largest;
+  if (ensure_context(self) ||
+      failed(cuda.set_attribute(self->function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)) ||
+      failed(cuda.largest_cluster(&largest, self->function, &config)))
+    return NULL;
+  self->in_clusters = 1;
+  return PyLong_FromLong(largest);
+}
+
 /* bind(grid, values, slots): `slots` maps the values that stand for tensors to their numbers, or is None. */
 static PyObject *kernel_bind(Kernel *self, PyObject *args) {
   Packed packed;
@@ -267,10 +281,16 @@ static int run(Launch *launch, Frame *frame) {
     else if (failed(cuda.replace_address(pointers[i], (void *)*address))) return -1;
   }
 
-  CUlaunchAttribute pdl = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-  pdl.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchAttribute attributes[2] = {{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION}};
+  attributes[0].value.programmaticStreamSerializationAllowed = 1;
   CUlaunchConfig config = {launch->grid[0], launch->grid[1], launch->grid[2], kernel->threads, 1, 1,
-                           kernel->shared_bytes, frame->stream, &pdl, kernel->pdl};
+                           kernel->shared_bytes, frame->stream, attributes, kernel->pdl};
+  if (kernel->in_clusters) {
+    attributes[config.numAttrs++] =
+        (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {config.gridDimY, 1, 1}};
+    config.gridDimX *= config.gridDimY;
+    config.gridDimY = 1;
+  }
   CUresult result;
   Py_BEGIN_ALLOW_THREADS /* it blocks while the GPU's queue is full */
   result = cuda.launch(&config, kernel->function, pointers, NULL);
@@ -365,7 +385,9 @@ static PyObject *describe(PyObject *module, PyObject *const *given, Py_ssize_t c
 
 /* The module */
 
-static PyMethodDef kernel_methods[] = {{"bind", (PyCFunction)kernel_bind, METH_VARARGS}, {NULL}};
+static PyMethodDef kernel_methods[] = {{"bind", (PyCFunction)kernel_bind, METH_VARARGS},
+                                       {"use_clusters", (PyCFunction)kernel_use_clusters, METH_NOARGS},
+                                       {NULL}};
 
 static PyTypeObject KernelType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "kgen_launcher.Kernel",
@@ -391,6 +413,8 @@ PyMODINIT_FUNC PyInit_kgen_launcher(void) {
   void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
   if (!driver || !(cuda.launch = dlsym(driver, "cuLaunchKernelEx")) ||
       !(cuda.replace_address = dlsym(driver, "cuTensorMapReplaceAddress")) ||
+      !(cuda.set_attribute = dlsym(driver, "cuFuncSetAttribute")) ||
+      !(cuda.largest_cluster = dlsym(driver, "cuOccupancyMaxPotentialClusterSize")) ||
       !(cuda.pointer_attribute = dlsym(driver, "cuPointerGetAttribute")) ||
       !(cuda.get_context = dlsym(driver, "cuCtxGetCurrent")) || !(cuda.set_context = dlsym(driver, "cuCtxSetCurrent")) ||
       !(cuda.primary_context = dlsym(driver, "cuDevicePrimaryCtxRetain")) ||

@@ -11,7 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from triton.runtime.errors import OutOfResources
+
 from kgen import modes
+from kgen.primitives.exchange import LARGEST_CLUSTER, is_in_clusters
 from kgen.runtime.compat import INTERPRETING, Grid, active_driver, is_profiled
 from kgen.runtime.deferral import deferring_tritons_launcher
 from kgen.runtime.signature import describe_tensors_with
@@ -43,6 +46,11 @@ class Launcher:
             binary.run()  # Triton's stub, which raises what went wrong
         self.binary = binary
         self._native: Any = make_native(binary.function) if make_native else None
+        self._in_clusters = is_in_clusters(binary.src.fn)
+        if self._in_clusters:
+            largest = self._native.use_clusters() if self._native else 1
+            if largest < LARGEST_CLUSTER.value:  # as on a slice of a GPU
+                raise OutOfResources(LARGEST_CLUSTER.value, largest, "programs in a cluster")
 
     @classmethod
     def of(cls, binary: Any) -> "Launcher":
@@ -53,10 +61,10 @@ class Launcher:
 
     @property
     def is_native(self) -> bool:
-        return self._native is not None and not is_profiled()
+        return self._native is not None and (self._in_clusters or not is_profiled())
 
     def __call__(self, grid: Grid, values: Sequence[Any]) -> None:
-        if self._native is None or is_profiled():
+        if self._native is None or (is_profiled() and not self._in_clusters):
             self.binary[grid](*values)
         else:
             self._native.bind(grid, values, None)(())

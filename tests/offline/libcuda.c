@@ -37,6 +37,8 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 }
 
 int cuFuncGetAttribute(int *value, int attribute, void *function) { return *value = attribute ? 0 : 1024, 0; }
+int largest_cluster = 16;
+int cuOccupancyMaxPotentialClusterSize(int *size, void *function, void *config) { return *size = largest_cluster, 0; }
 int cuPointerGetAttribute(uint64_t *value, int attribute, uint64_t address) { return *value = address, 0; }
 int cuGetErrorString(int error, const char **text) { return *text = "the stand-in refuses", 0; }
 int cuCtxGetCurrent(void **current) { return *current = context, 0; }

@@ -30,6 +30,8 @@ from kgen.runtime.signature import signature
 
 pytestmark = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="the real driver is installed")
 
+CLUSTER_DIMENSION = 4  # CUDA's number for that attribute of a launch
+
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
@@ -44,7 +46,7 @@ def launches(driver):
         sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
         values = [ctypes.string_at(parameters[place], size) for place, size in enumerate(sizes)]
         config = config.contents
-        attribute = config.attributes[0] if config.attribute_count else None
+        attribute = (config.attributes[0], config.attributes[2]) if config.attribute_count else None
         noted.append((function, [*config.grid], [*config.block], config.shared, config.stream, attribute, values))
 
     noted = []
@@ -150,6 +152,28 @@ def test_tritons_launcher_is_built_only_for_its_use_or_by_a_warm_up(size, is_war
     through_triton(call), through_triton(call)
     assert build.call_count == 1 and launches == [launches[0]] * 3
     assert call.load().binary.run.launch_pdl is False
+
+
+def in_a_cluster(shape):
+    task = Job(operator_named("softmax"), Workload(shape, torch.bfloat16)).task(torch.device("cpu"))
+    call = next(one for one in task.candidates if one.variant == "inner_cluster").calls[0]
+    return call.substitute(lambda one: allocator_for(one, task.device)() if isinstance(one, Buffer) else one)
+
+
+@pytest.mark.parametrize("hook", [None, print], ids=["plain", "profiled"])
+def test_the_programs_of_a_row_are_launched_as_one_cluster(hook, launches, monkeypatch):
+    if hook:
+        monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", hook)
+    (call := in_a_cluster((3, 50257))).launch()
+    parts = -(-50257 // call.arguments["TILE"])
+    [(_, grid, _, _, _, attribute, _)] = launches
+    assert grid == [3 * parts, 1, 1] and attribute == (CLUSTER_DIMENSION, parts)
+
+
+def test_a_gpu_with_smaller_clusters_refuses_the_kernel(driver, monkeypatch):
+    monkeypatch.setattr(ctypes.c_int.in_dll(driver.library, "largest_cluster"), "value", 8)
+    with pytest.raises(triton.OutOfResources, match="programs in a cluster"):
+        in_a_cluster((3, 200_000)).load()
 
 
 def test_a_binary_without_its_ptx_is_left_to_triton(launches):

@@ -13,6 +13,8 @@ from kgen.rows import variants
 INF, NAN = torch.inf, torch.nan
 
 SHAPES = RAGGED + RAGGED_ON_GPU * ON_GPU
+HAS_CLUSTERS = ON_GPU and torch.cuda.get_device_capability() >= (9, 0)
+needs_clusters = pytest.mark.skipif(not HAS_CLUSTERS, reason="needs a GPU with thread-block clusters")
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -26,7 +28,8 @@ def test_every_variant_matches_the_reference(name, dtype):
         for candidate, output in forced(operator, *args):
             assert_accurate(output, operator.reference, *args, dim=dim if output.shape == shape else None)
             ran.add(candidate.variant)
-    absent = ["shared", "merged"] if name == "logsumexp" else ["shared"] * (dtype == torch.float64)
+    absent = ["shared", "cluster"] * (name == "logsumexp" or dtype == torch.float64)
+    absent += ["merged"] * (name == "logsumexp") + ["cluster"] * (not HAS_CLUSTERS)
     assert ran == {variant.name for variant in operator.variants if not any(word in variant.name for word in absent)}
 
 
@@ -151,16 +154,34 @@ def test_a_shared_row_that_runs_out_of_patience_does_the_work_itself(monkeypatch
         assert_accurate(y, torch.softmax, x, dim, dim=dim)
 
 
-def shared_plan(x):
+@needs_clusters
+@pytest.mark.parametrize("name", ["softmax", "log_softmax.backward"])
+@pytest.mark.parametrize("rows, odd", [(3, 0), (3, 5), (300, 0), (300, 5)])
+def test_clusters_of_every_size(name, rows, odd):
+    operator, sizes = operators()[name], set()
+    for n in range(16384 + 8 + odd, 65536, 2048):
+        args = Job(operator, Workload((rows, n), torch.bfloat16)).task().random_arguments()
+        task = operator.task(args)
+        for candidate in [one for one in task.candidates if one.variant == "inner_cluster"][:2]:
+            assert_accurate(task.plan(candidate)(args), operator.reference, *args, dim=-1)
+            sizes.add(-(-n // candidate.calls[0].arguments["TILE"]))
+    assert sizes >= {5, 6, 7, 8}
+
+
+def shared_plan(x, schedule):
     task = family.SOFTMAX.task((x, -1, None, None, None))
-    plan = task.plan(next(candidate for candidate in task.candidates if "shared" in candidate.variant))
+    plan = task.plan(next(candidate for candidate in task.candidates if schedule in candidate.variant))
     return lambda: plan((x, -1, None, None, None))
 
 
+SHARING = ["shared", pytest.param("cluster", marks=needs_clusters)]
+
+
 @needs_gpu
-def test_shared_rows_on_many_busy_streams():
-    x, weights = randn(64, 500_000), randn(4096, 4096)
-    run, results = shared_plan(x), []
+@pytest.mark.parametrize("schedule", SHARING)
+def test_shared_rows_on_many_busy_streams(schedule):
+    x, weights = randn(64, 500_000 if schedule == "shared" else 250_000), randn(4096, 4096)
+    run, results = shared_plan(x, schedule), []
     torch.cuda.synchronize()
     for index in range(24):
         with torch.cuda.stream(torch.cuda.Stream(priority=-(index % 2))):
@@ -172,9 +193,10 @@ def test_shared_rows_on_many_busy_streams():
 
 
 @needs_gpu
-def test_shared_rows_replay_in_a_graph():
+@pytest.mark.parametrize("schedule", SHARING)
+def test_shared_rows_replay_in_a_graph(schedule):
     x = randn(40, 70_001)
-    run, graph = shared_plan(x), torch.cuda.CUDAGraph()
+    run, graph = shared_plan(x, schedule), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = run()
     for _ in range(3):

@@ -56,7 +56,8 @@ class QuantizeFloat8(BuiltIn, name="quantize_float8"):
     dim: int | None
     power_of_2: bool
 
-    variants = row_variants("one_tile", "split", "online", "shared", "shared_online")  # two launches at most
+    # Two launches at most.
+    variants = row_variants("one_tile", "split", "online", "cluster", "shared", "shared_online")
     returns = nondifferentiable = "q", "scale"
     workloads = WORKLOADS
     edge_cases = EDGE_CASES
