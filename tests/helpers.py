@@ -21,6 +21,8 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 RAGGED = [((2, 2051), 1), ((3, 16411), 1), ((2, 150, 24), 1), ((2100, 24), 0)]
 RAGGED_ON_GPU = [((37, 197), 1), ((35, 17000), 1), ((3, 2500, 37), 1), ((41, 15, 3), 1)]
 
+HAS_CLUSTERS = ON_GPU and torch.cuda.get_device_capability() >= (9, 0)
+
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 

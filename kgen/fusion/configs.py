@@ -98,6 +98,10 @@ def split(space: Space) -> list[Config]:
     return [Config({"ROWS": width, "TILE": tile, "PARTS": parts}, num_warps=4)]
 
 
+def cluster(space: Space) -> list[Config]:
+    return [] if space.kernels.reads < 2 or space.kernels.accumulated else rows.cluster(space.rows)
+
+
 def shared(space: Space) -> list[Config]:
     if space.kernels.reads < 2 or space.kernels.accumulated:
         return []

@@ -15,7 +15,7 @@ from kgen.fusion.configs import Space
 from kgen.fusion.problem import FusedProblem, plain
 from kgen.primitives.partial_sums import Span, add_up
 from kgen.primitives.tiles import UNIT_STRIDE, tag, untag
-from kgen.rows.variants import PATIENCE, Arguments
+from kgen.rows.variants import PATIENCE, Arguments, can_run
 from kgen.strides import ceil_div, contiguous_strides
 
 SUMMED_AT_ONCE, SUMMING_WIDTH = 4096, 32
@@ -107,6 +107,10 @@ def _launch_shared(problem: FusedProblem, kernel: Any) -> Arguments:
     return kernel[lambda meta: (_blocks(meta) * _tiles(meta),)](**_arguments(problem), patience=PATIENCE)
 
 
+def _launch_cluster(problem: FusedProblem, kernel: Any) -> Arguments:
+    return kernel[lambda meta: (_blocks(meta), _tiles(meta))](**_arguments(problem))
+
+
 def _launch_split(problem: FusedProblem, first: Any, *later: Any) -> Arguments:
     kernels = problem.kernels
     arguments = _arguments(problem) | dict.fromkeys(kernels.parameters[one.name] for one in kernels.accumulated)
@@ -169,7 +173,7 @@ def _variant(schedule: str, launch_schedule: Callable[..., Arguments]) -> Varian
     def launch(problem: FusedProblem, add_up: Any, *own: Any) -> None:
         _finish_sums(problem, add_up, launch_schedule(problem, *own))
 
-    return Variant(schedule, kernels, launch, supports=lambda problem: bool(kernels(problem)))
+    return Variant(schedule, kernels, launch, supports=lambda problem: can_run(schedule) and bool(kernels(problem)))
 
 
 # Shared is last, and so never the best guess.
@@ -178,5 +182,6 @@ VARIANTS = [
     _variant("one_tile", _launch_by_rows),
     _variant("split", _launch_split),
     _variant("online", _launch_by_rows),
+    _variant("cluster", _launch_cluster),
     _variant("shared", _launch_shared),
 ]

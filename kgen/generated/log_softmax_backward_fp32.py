@@ -236,6 +236,32 @@ def log_softmax_backward_inner_shared_fp32(
     write(out, tile, values, stats)
 
 
+@exchange.in_clusters
+@triton.jit
+def log_softmax_backward_inner_cluster_fp32(
+    y, dy, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, AHEAD: tl.constexpr = 0,
+):
+    """Each program of a cluster takes one tile of its row, and they swap statistics: memory is read once."""
+    parts = tiles.tile_count(shape, TILE)
+    rows, part = tiles.locate(tl.program_id(0) // parts, shape, y, ROWS), tl.program_id(0) % parts
+    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts, ROWS, LANES)
+    tiles.prefetch(y, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
+    values = read(y, dy, tile, "")
+    if y.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(y, dy, ends, "")
+    own = fold(None, values)
+    seen = exchange.swap(inbox, own, ROWS, LANES)
+    stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    if y.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, ends, end_values, stats)
+    write(out, tile, values, stats)
+
+
 @triton.jit(do_not_specialize=["patience"])
 def log_softmax_backward_non_inner_shared_fp32(
     y, dy, out, slots, shape, patience,
@@ -267,27 +293,20 @@ def log_softmax_backward_non_inner_shared_fp32(
 
 @exchange.in_clusters
 @triton.jit
-def log_softmax_backward_inner_cluster_fp32(
+def log_softmax_backward_non_inner_cluster_fp32(
     y, dy, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program of a cluster takes one tile of its row, and they swap statistics: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows, part = tiles.locate(tl.program_id(0) // parts, shape, y, ROWS), tl.program_id(0) % parts
-    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts)
+    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts, ROWS, LANES)
     tiles.prefetch(y, shape, parts, ROWS, TILE, AHEAD)
     tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
     values = read(y, dy, tile, "")
-    if y.PEELED:
-        ends = tiles.ends_of(rows, shape)
-        end_values = read(y, dy, ends, "")
     own = fold(None, values)
-    seen = exchange.swap(inbox, parts, own)
-    stats = sums.combine(exchange.unpack(seen), tl.arange(0, seen.numel)[None, :] < parts)
-    if y.PEELED:
-        stats = fold(stats, end_values)
-        if part == 0:
-            write(out, ends, end_values, stats)
+    seen = exchange.swap(inbox, own, ROWS, LANES)
+    stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     write(out, tile, values, stats)
 
 

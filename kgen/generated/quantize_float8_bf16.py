@@ -234,6 +234,33 @@ def quantize_float8_inner_shared_bf16(
         write_per_row(out, scales, POWER_OF_2, rows, stats)
 
 
+@exchange.in_clusters
+@triton.jit
+def quantize_float8_inner_cluster_bf16(
+    x, out, scales, POWER_OF_2: tl.constexpr, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, AHEAD: tl.constexpr = 0,
+):
+    """Each program of a cluster takes one tile of its row, and they swap statistics: memory is read once."""
+    parts = tiles.tile_count(shape, TILE)
+    rows, part = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS), tl.program_id(0) % parts
+    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts, ROWS, LANES)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
+    values = read(x, tile, "")
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, ends, "")
+    own = fold(None, values)
+    seen = exchange.swap(inbox, own, ROWS, LANES)
+    stats = amax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    if x.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, scales, POWER_OF_2, ends, end_values, stats)
+    write(out, scales, POWER_OF_2, tile, values, stats)
+    if part == 0:
+        write_per_row(out, scales, POWER_OF_2, rows, stats)
+
+
 @triton.jit(do_not_specialize=["patience"])
 def quantize_float8_non_inner_shared_bf16(
     x, out, scales, POWER_OF_2: tl.constexpr, slots, shape, patience,
@@ -266,26 +293,19 @@ def quantize_float8_non_inner_shared_bf16(
 
 @exchange.in_clusters
 @triton.jit
-def quantize_float8_inner_cluster_bf16(
+def quantize_float8_non_inner_cluster_bf16(
     x, out, scales, POWER_OF_2: tl.constexpr, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program of a cluster takes one tile of its row, and they swap statistics: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows, part = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS), tl.program_id(0) % parts
-    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts)
+    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts, ROWS, LANES)
     tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
     values = read(x, tile, "")
-    if x.PEELED:
-        ends = tiles.ends_of(rows, shape)
-        end_values = read(x, ends, "")
     own = fold(None, values)
-    seen = exchange.swap(inbox, parts, own)
-    stats = amax.combine(exchange.unpack(seen), tl.arange(0, seen.numel)[None, :] < parts)
-    if x.PEELED:
-        stats = fold(stats, end_values)
-        if part == 0:
-            write(out, scales, POWER_OF_2, ends, end_values, stats)
+    seen = exchange.swap(inbox, own, ROWS, LANES)
+    stats = amax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     write(out, scales, POWER_OF_2, tile, values, stats)
     if part == 0:
         write_per_row(out, scales, POWER_OF_2, rows, stats)

@@ -240,6 +240,33 @@ def softmax_backward_inner_shared_fp16(
     write(out, tile, values, stats)
 
 
+@exchange.in_clusters
+@triton.jit
+def softmax_backward_inner_cluster_fp16(
+    y, dy, scale, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, AHEAD: tl.constexpr = 0,
+):
+    """Each program of a cluster takes one tile of its row, and they swap statistics: memory is read once."""
+    parts = tiles.tile_count(shape, TILE)
+    rows, part = tiles.locate(tl.program_id(0) // parts, shape, y, ROWS), tl.program_id(0) % parts
+    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts, ROWS, LANES)
+    tiles.prefetch(y, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, parts, ROWS, TILE, AHEAD)
+    values = read(y, dy, scale, tile, "")
+    if y.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(y, dy, scale, ends, "")
+    own = fold(None, values)
+    seen = exchange.swap(inbox, own, ROWS, LANES)
+    stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    if y.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, ends, end_values, stats)
+    write(out, tile, values, stats)
+
+
 @triton.jit(do_not_specialize=["patience"])
 def softmax_backward_non_inner_shared_fp16(
     y, dy, scale, out, slots, shape, patience,
@@ -272,28 +299,21 @@ def softmax_backward_non_inner_shared_fp16(
 
 @exchange.in_clusters
 @triton.jit
-def softmax_backward_inner_cluster_fp16(
+def softmax_backward_non_inner_cluster_fp16(
     y, dy, scale, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program of a cluster takes one tile of its row, and they swap statistics: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows, part = tiles.locate(tl.program_id(0) // parts, shape, y, ROWS), tl.program_id(0) % parts
-    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts)
+    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts, ROWS, LANES)
     tiles.prefetch(y, shape, parts, ROWS, TILE, AHEAD)
     tiles.prefetch(dy, shape, parts, ROWS, TILE, AHEAD)
     tiles.prefetch(scale, shape, parts, ROWS, TILE, AHEAD)
     values = read(y, dy, scale, tile, "")
-    if y.PEELED:
-        ends = tiles.ends_of(rows, shape)
-        end_values = read(y, dy, scale, ends, "")
     own = fold(None, values)
-    seen = exchange.swap(inbox, parts, own)
-    stats = sums.combine(exchange.unpack(seen), tl.arange(0, seen.numel)[None, :] < parts)
-    if y.PEELED:
-        stats = fold(stats, end_values)
-        if part == 0:
-            write(out, ends, end_values, stats)
+    seen = exchange.swap(inbox, own, ROWS, LANES)
+    stats = sums.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     write(out, tile, values, stats)
 
 

@@ -252,6 +252,33 @@ def softmax_inner_shared_fp32(
     write(out, tile, values, stats)
 
 
+@exchange.in_clusters
+@triton.jit
+def softmax_inner_cluster_fp32(
+    x, mask, scale, out, shape,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, AHEAD: tl.constexpr = 0,
+):
+    """Each program of a cluster takes one tile of its row, and they swap statistics: memory is read once."""
+    parts = tiles.tile_count(shape, TILE)
+    rows, part = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS), tl.program_id(0) % parts
+    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts, ROWS, LANES)
+    tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(mask, shape, parts, ROWS, TILE, AHEAD)
+    tiles.prefetch(scale, shape, parts, ROWS, TILE, AHEAD)
+    values = read(x, mask, scale, tile, "")
+    if x.PEELED:
+        ends = tiles.ends_of(rows, shape)
+        end_values = read(x, mask, scale, ends, "")
+    own = fold(None, values)
+    seen = exchange.swap(inbox, own, ROWS, LANES)
+    stats = online_softmax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
+    if x.PEELED:
+        stats = fold(stats, end_values)
+        if part == 0:
+            write(out, ends, end_values, stats)
+    write_part(out, tile, values, own, stats)
+
+
 @triton.jit(do_not_specialize=["patience"])
 def softmax_non_inner_shared_fp32(
     x, mask, scale, out, slots, shape, patience,
@@ -284,28 +311,21 @@ def softmax_non_inner_shared_fp32(
 
 @exchange.in_clusters
 @triton.jit
-def softmax_inner_cluster_fp32(
+def softmax_non_inner_cluster_fp32(
     x, mask, scale, out, shape,
-    ROWS: tl.constexpr, TILE: tl.constexpr, AHEAD: tl.constexpr = 0,
+    ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, AHEAD: tl.constexpr = 0,
 ):
     """Each program of a cluster takes one tile of its row, and they swap statistics: memory is read once."""
     parts = tiles.tile_count(shape, TILE)
     rows, part = tiles.locate(tl.program_id(0) // parts, shape, x, ROWS), tl.program_id(0) % parts
-    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts)
+    tile, inbox = tiles.tile_of(rows, shape, part, TILE), exchange.open_inbox(parts, ROWS, LANES)
     tiles.prefetch(x, shape, parts, ROWS, TILE, AHEAD)
     tiles.prefetch(mask, shape, parts, ROWS, TILE, AHEAD)
     tiles.prefetch(scale, shape, parts, ROWS, TILE, AHEAD)
     values = read(x, mask, scale, tile, "")
-    if x.PEELED:
-        ends = tiles.ends_of(rows, shape)
-        end_values = read(x, mask, scale, ends, "")
     own = fold(None, values)
-    seen = exchange.swap(inbox, parts, own)
-    stats = online_softmax.combine(exchange.unpack(seen), tl.arange(0, seen.numel)[None, :] < parts)
-    if x.PEELED:
-        stats = fold(stats, end_values)
-        if part == 0:
-            write(out, ends, end_values, stats)
+    seen = exchange.swap(inbox, own, ROWS, LANES)
+    stats = online_softmax.combine(exchange.unpack(seen), tl.arange(0, LANES)[None, :] < parts)
     write_part(out, tile, values, own, stats)
 
 

@@ -31,21 +31,25 @@ def _bits(value):
 
 
 @triton.jit
-def _put(board, slot, part, bits):
-    tl.atomic_xchg(board.ptr + slot * board.parts + part, bits, board.live, sem="relaxed")
-
-
-@triton.jit
-def publish(board, FIRST: tl.constexpr, part, stats):
+def pack(stats):
+    """One statistic's slots."""
     if stats[0].dtype == tl.int64:
-        _put(board, FIRST, part, stats[0] | 1)
-        _put(board, FIRST + 1, part, stats[0] & 1 | 2)
+        packed = stats[0] | 1, stats[0] & 1 | 2
     else:
+        packed = ()
         for index in tl.static_range(0, len(stats), 2):
             bits = _bits(stats[index]) << 32
             if index + 1 < len(stats):
                 bits |= _bits(stats[index + 1])
-            _put(board, FIRST + index // 2, part, bits | (bits == 0).to(tl.int64) << 31)  # the second 0 becomes -0.0
+            packed = packed + (bits | (bits == 0).to(tl.int64) << 31,)  # the second 0 becomes -0.0
+    return packed
+
+
+@triton.jit
+def publish(board, FIRST: tl.constexpr, part, stats):
+    packed = pack(stats)
+    for slot in tl.static_range(len(packed)):
+        tl.atomic_xchg(board.ptr + (FIRST + slot) * board.parts + part, packed[slot], board.live, sem="relaxed")
 
 
 @triton.jit

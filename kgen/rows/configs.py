@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from triton import Config
 
-from kgen.primitives.exchange import LARGEST_CLUSTER
+from kgen.primitives.cluster import LARGEST_CLUSTER
 from kgen.primitives.tiles import VECTOR
 from kgen.rows.problem import SATURATING_PROGRAMS, WIDEST_TILE, RowProblem
 
@@ -25,6 +25,8 @@ CROSSWISE_ROWS = 32
 ROWS_FOR_LONE_WARPS = 32768
 # A shared row is of use only while all its programs run at once, and each of them reads every part's statistics.
 MOST_SHARED_PARTS, MOST_SHARED_SLOTS = 128, 1024
+# With no more long rows than these, the GPU is not full, and what counts is how soon one program ends.
+FEW_ROWS = 64
 # Prefetched lines that wait longer in L2 are evicted before they are read.
 PREFETCHED_KIB = 3072
 
@@ -215,25 +217,26 @@ def shared(space: Space) -> list[Config]:
 
 
 def cluster(space: Space) -> list[Config]:
-    """Few rows want the most programs, and many rows the most bytes on each SM."""
-    if space.dtype == torch.float64 or space.per_row or space.crosswise or space.n <= 8192:
+    """Small programs do best, since many share an SM. They get more warps only if the row would need too many."""
+    if space.dtype == torch.float64 or space.per_row or space.n * space.width <= 8192:
         return []
     depth = space.depth if space.vectorised else space.depth // 2
-    least = space.n // LARGEST_CLUSTER.value
-    shapes = []  # tile, depth
-    for tile in (2048, 4096, 8192, 16384, 32768):
-        if least <= tile <= min(space.n // 2, max(8192, 2 * least) * (1 + (space.rows > 64))):
-            shapes += (
-                [(tile, depth, None), (tile, depth // 2, None)]
-                if space.rows <= 64
-                else [(tile, depth, None), (tile, 2 * depth, None), (tile, 2 * depth, 80), (tile, depth, 40)]
-            )
-    configs = [
-        Config({"ROWS": 1, "TILE": tile}, num_warps=tile // (WARP * depth), maxnreg=registers)
-        for tile, depth, registers in shapes
-        if 2 <= tile // (WARP * depth) <= MOST_WARPS
-    ]
-    return configs + (_prefetching(space, configs) if not space.reads_two else [])
+    shapes: list[tuple[int, int, int | None]]  # depth, least warps, registers
+    if space.crosswise:
+        is_wide = space.width == CROSSWISE_ROWS and space.vectorised
+        shapes = [(2 * depth, 4, 96), (2 * depth, 2, None)] if is_wide and space.n <= 4096 else []
+    elif space.rows <= FEW_ROWS:
+        shapes = [(depth, 4, None), (depth // 2, 8, None)]
+    else:
+        shapes = [(2 * depth, 4, 80)] + [(2 * depth, 4, None)] * (not space.reads_two)
+    configs = []
+    for depth, least_warps, registers in shapes:
+        warps = max(least_warps, space.width * space.n // (LARGEST_CLUSTER * WARP * depth))
+        tile = depth * WARP * warps // space.width
+        if warps <= MOST_WARPS // 2 and tile < space.n:
+            values = {"ROWS": space.width, "TILE": tile, "LANES": space.n // tile}
+            configs.append(Config(values, num_warps=warps, maxnreg=registers))
+    return distinct(configs + _prefetching(space, [] if space.reads_two else configs))
 
 
 def shared_online(space: Space) -> list[Config]:

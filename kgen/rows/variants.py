@@ -104,13 +104,16 @@ def _decorated(space: Space, schedule: str, around_write: Decorator) -> list[Any
     return [autotune(offered, key=[])(heuristics(values)(kernels[0])), *kernels[1:]]
 
 
+def can_run(schedule: str) -> bool:
+    return schedule != "cluster" or current_gpu().capability >= (9, 0)
+
+
 def _variant(inner: bool, schedule: str, around_write: Decorator) -> Variant:
     def kernels(problem: RowProblem) -> list[Any]:
         return _decorated(Space.of(problem), schedule, around_write)
 
     def supports(problem: RowProblem) -> bool:
-        is_possible = schedule != "cluster" or current_gpu().capability >= (9, 0)
-        return problem.rows.inner == inner and is_possible and bool(kernels(problem))
+        return problem.rows.inner == inner and can_run(schedule) and bool(kernels(problem))
 
     return Variant(f"{'inner' if inner else 'non_inner'}_{schedule}", kernels, _LAUNCHES[schedule], supports=supports)
 
@@ -140,4 +143,4 @@ def row_variants(*schedules: str, around_write: Decorator = lambda kernel: kerne
         raise ValueError(f"there is no schedule {unknown[0]!r}; choose from {', '.join(_LAUNCHES)}")
     schedules = schedules or tuple(_LAUNCHES)
     along = [_variant(True, schedule, around_write) for schedule in schedules if schedule not in _ONLY_ACROSS_MEMORY]
-    return along + [_variant(False, schedule, around_write) for schedule in schedules if schedule != "cluster"]
+    return along + [_variant(False, schedule, around_write) for schedule in schedules]

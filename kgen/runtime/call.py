@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import triton
 
-from kgen.primitives.exchange import is_in_clusters
+from kgen.primitives.cluster import is_in_clusters
 from kgen.runtime import compat
 from kgen.runtime.cache import BoundedCache
 from kgen.runtime.compat import Arguments, Grid

@@ -14,7 +14,7 @@ from typing import Any
 from triton.runtime.errors import OutOfResources
 
 from kgen import modes
-from kgen.primitives.exchange import LARGEST_CLUSTER, is_in_clusters
+from kgen.primitives.cluster import LARGEST_CLUSTER, is_in_clusters
 from kgen.runtime.compat import INTERPRETING, Grid, active_driver, is_profiled
 from kgen.runtime.deferral import deferring_tritons_launcher
 from kgen.runtime.signature import describe_tensors_with
@@ -49,8 +49,8 @@ class Launcher:
         self._in_clusters = is_in_clusters(binary.src.fn)
         if self._in_clusters:
             largest = self._native.use_clusters() if self._native else 1
-            if largest < LARGEST_CLUSTER.value:  # as on a slice of a GPU
-                raise OutOfResources(LARGEST_CLUSTER.value, largest, "programs in a cluster")
+            if largest < LARGEST_CLUSTER:  # as on a slice of a GPU
+                raise OutOfResources(LARGEST_CLUSTER, largest, "programs in a cluster")
 
     @classmethod
     def of(cls, binary: Any) -> "Launcher":

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusion_helpers import assert_same, every_schedule, with_gradients
-from helpers import DEVICE, needs_gpu, python, randn
+from helpers import DEVICE, HAS_CLUSTERS, needs_gpu, python, randn
 
 import kgen
 from kgen.fusion.tracing.functions import FUNCTIONS
@@ -288,7 +288,7 @@ def test_a_row_of_one_value_is_shared_without_a_hang(value):
 
     fused, x = kgen.fuse(function), torch.full((2, 16384), float(value), device=DEVICE)
     results = [*every_schedule(lambda: fused(x))]
-    assert ["shared"] in [ran for ran, _ in results]
+    assert {"shared", "cluster" if HAS_CLUSTERS else "shared"} <= {ran[0] for ran, _ in results}
     for _, found in results:
         torch.testing.assert_close(found, function(x), equal_nan=True)
 

@@ -49,5 +49,5 @@ def test_masks_indices_integers_and_several_passes():
     args = Buffer(shape, torch.float16), Buffer(shape, torch.bool), Buffer((4, 1), torch.int64), 1.5, 2
     compiled = binaries(Example(function, args), "inference")
     found = {binary.name.removeprefix("example_"): binary for binary, _ in compiled}
-    assert {"one_tile", "online", "split_2", "shared"} <= found.keys()
+    assert {"one_tile", "online", "split_2", "shared", "cluster"} <= found.keys()
     assert "__assertfail" in found["one_tile"].asm["ptx"]

@@ -33,7 +33,7 @@ def test_compiles_with_wide_loads_and_no_shuffled_tile(name, dtype):
         if "TILE" in arguments:
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]), binary.name
             assert not re.search(rf"convert_layout.*<{arguments['ROWS']}x{arguments['TILE']}x", binary.asm["ttgir"])
-        if "LANES" in arguments:
+        if "slots" in arguments:
             assert arguments["ROWS"] * arguments["LANES"] >= 32 * arguments["num_warps"]
 
 

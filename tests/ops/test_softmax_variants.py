@@ -3,7 +3,18 @@
 import built_ins as family
 import pytest
 import torch
-from helpers import DEVICE, FLOATS, ON_GPU, RAGGED, RAGGED_ON_GPU, assert_accurate, forced, needs_gpu, randn
+from helpers import (
+    DEVICE,
+    FLOATS,
+    HAS_CLUSTERS,
+    ON_GPU,
+    RAGGED,
+    RAGGED_ON_GPU,
+    assert_accurate,
+    forced,
+    needs_gpu,
+    randn,
+)
 
 from kgen.autotune import Buffer, Workload
 from kgen.autotune.operators.jobs import Job
@@ -13,7 +24,6 @@ from kgen.rows import variants
 INF, NAN = torch.inf, torch.nan
 
 SHAPES = RAGGED + RAGGED_ON_GPU * ON_GPU
-HAS_CLUSTERS = ON_GPU and torch.cuda.get_device_capability() >= (9, 0)
 needs_clusters = pytest.mark.skipif(not HAS_CLUSTERS, reason="needs a GPU with thread-block clusters")
 
 
@@ -156,14 +166,14 @@ def test_a_shared_row_that_runs_out_of_patience_does_the_work_itself(monkeypatch
 
 @needs_clusters
 @pytest.mark.parametrize("name", ["softmax", "log_softmax.backward"])
-@pytest.mark.parametrize("rows, odd", [(3, 0), (3, 5), (300, 0), (300, 5)])
-def test_clusters_of_every_size(name, rows, odd):
+@pytest.mark.parametrize("rows, odd, dim", [(3, 0, 1), (3, 5, 1), (300, 0, 1), (300, 5, 1), (200, 0, 0), (200, 5, 0)])
+def test_clusters_of_every_size(name, rows, odd, dim):
     operator, sizes = operators()[name], set()
-    for n in range(16384 + 8 + odd, 65536, 2048):
-        args = Job(operator, Workload((rows, n), torch.bfloat16)).task().random_arguments()
+    for n in range(16392 + odd, 65536, 2048) if dim else range(520 + odd, 2048, 64):
+        args = Job(operator, Workload((rows, n) if dim else (n, rows), torch.bfloat16, dim)).task().random_arguments()
         task = operator.task(args)
-        for candidate in [one for one in task.candidates if one.variant == "inner_cluster"][:2]:
-            assert_accurate(task.plan(candidate)(args), operator.reference, *args, dim=-1)
+        for candidate in [one for one in task.candidates if "cluster" in one.variant][:2]:
+            assert_accurate(task.plan(candidate)(args), operator.reference, *args, dim=dim)
             sizes.add(-(-n // candidate.calls[0].arguments["TILE"]))
     assert sizes >= {5, 6, 7, 8}
 

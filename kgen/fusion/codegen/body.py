@@ -77,6 +77,10 @@ class Body:
             for one, offset in self._offsets(number)
         )
 
+    def letter(self, number: int) -> str:
+        """All the slots of a pass, as a cluster swaps them."""
+        return " + ".join(f"slots.pack({self._kernels.states[one]})" for one in self._kernels.statistics_of(number))
+
     def slots(self, number: int) -> str:
         """The first, and how many."""
         first = self._kernels.first_slot(number)

@@ -17,9 +17,10 @@ _STATES = {"sums": "summed", "maxima": "largest", "online_softmax": "softmax", "
 _STATES["weighted_sums"] = "weighted"
 _PADDING = {"online_softmax": [-torch.inf], "maxima": [-torch.inf], "weighted_sums": [-torch.inf, -torch.inf, 0]}
 # The template's own names, and Triton's options.
-_RESERVED = """tl triton tiles slots maths narrowed float range rows tile ends shape board workspace part parts program
-index count step seen missing patience groups waves group block blocks columns place ROWS TILE PARTS LANES RELOAD STAGES
-AHEAD PDL gdc_launch_dependents grid warmup debug num_warps num_stages num_ctas maxnreg stream device self kernel"""
+_RESERVED = """tl triton tiles slots cluster maths narrowed float range rows tile ends shape board workspace part parts
+program index count step seen missing patience groups waves group block blocks columns place ROWS TILE PARTS LANES
+RELOAD STAGES AHEAD PDL gdc_launch_dependents grid warmup debug num_warps num_stages num_ctas maxnreg stream device self
+kernel"""
 
 
 class Kernels:

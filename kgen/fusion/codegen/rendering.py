@@ -20,7 +20,7 @@ TEMPLATE = Path(__file__).with_name("kernels.py.jinja")
 def source_of(kernels: Kernels) -> str:
     text = _template().render(kernels=kernels, Body=Body)
     text = re.sub(r"\n +(?=\n)", "", text)  # where a Body had nothing to say
-    modules = [name for name in ("maths", "slots", "tiles", *SLOTS) if re.search(rf"\b{name}\.", text)]
+    modules = [name for name in ("cluster", "maths", "slots", "tiles", *SLOTS) if re.search(rf"\b{name}\.", text)]
     return text.replace("import PRIMITIVES", f"import {', '.join(sorted(modules))}", 1)
 
 

@@ -118,7 +118,8 @@ def dkv(space: Space) -> list[Config]:
 def sliced(space: Space) -> list[Config]:
     is_wide = space.dtype == torch.float32 and space.width >= 128 and space.lesser_width >= 64
     pays = is_wide and min(space.rows, space.keys) >= FEWEST_SLICED_ROWS
-    return _plain(space, [(64, 64, 4, 3), (128, 64, 8, 3)] if pays else [])
+    spilling_less = [(64, 32, 4, 3)] if space.width > 128 else []  # for Triton 3.8
+    return _plain(space, [(64, 64, 4, 3), (128, 64, 8, 3), *spilling_less] if pays else [])
 
 
 def hopper(space: Space) -> list[Config]:
