@@ -91,3 +91,7 @@ def forced(operator, *args):
         if (ON_GPU or candidate.variant not in seen) and not isinstance(load_error(candidate), Miscompiled):
             seen.add(candidate.variant)
             yield candidate, task.plan(candidate)(args)
+
+
+def variants_here(operator):
+    return {variant.name for variant in operator.variants if HAS_CLUSTERS or "cluster" not in variant.name}

@@ -5,7 +5,7 @@ import pytest
 import torch
 from attention_helpers import DTYPES
 from built_ins import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
-from helpers import DEVICE, ON_GPU, forced, needs_gpu, python, randn
+from helpers import DEVICE, ON_GPU, forced, needs_gpu, python, randn, variants_here
 from torch.nn import functional
 
 import kgen
@@ -80,7 +80,7 @@ def test_the_views_reach_every_variant():
             target = labels_for(x := viewed(torch.empty(shape, device=DEVICE)))
             rest = ("mean", x.dtype) if operator is CROSS_ENTROPY else (target.float(), randn(2))
             reached |= {candidate.variant for candidate in operator.task((x, target, None, -100, *rest)).candidates}
-        assert reached == {variant.name for variant in operator.variants}
+        assert reached == variants_here(operator)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from attention_helpers import DTYPES
 from built_ins import QUANTIZE_FLOAT8
-from helpers import DEVICE, ON_GPU, ROOT, forced, needs_gpu, python, randn
+from helpers import DEVICE, ON_GPU, ROOT, forced, needs_gpu, python, randn, variants_here
 
 import kgen
 from kgen.autotune import Workload
@@ -59,7 +59,7 @@ def test_the_shapes_reach_every_variant_that_a_dense_tensor_can():
         Workload(shape, torch.bfloat16, dim or 0, options={"tensorwise": dim is None}) for shape, dim in SHAPES
     ]
     reached = {one.variant for workload in workloads for one in Job(QUANTIZE_FLOAT8, workload).task().candidates}
-    assert reached == {variant.name for variant in QUANTIZE_FLOAT8.variants}
+    assert reached == variants_here(QUANTIZE_FLOAT8)
 
 
 def test_rows_along_memory_take_one_launch_and_columns_two_at_most():

@@ -14,6 +14,7 @@ from helpers import (
     forced,
     needs_gpu,
     randn,
+    variants_here,
 )
 
 from kgen.autotune import Buffer, Workload
@@ -39,8 +40,8 @@ def test_every_variant_matches_the_reference(name, dtype):
             assert_accurate(output, operator.reference, *args, dim=dim if output.shape == shape else None)
             ran.add(candidate.variant)
     absent = ["shared", "cluster"] * (name == "logsumexp" or dtype == torch.float64)
-    absent += ["merged"] * (name == "logsumexp") + ["cluster"] * (not HAS_CLUSTERS)
-    assert ran == {variant.name for variant in operator.variants if not any(word in variant.name for word in absent)}
+    absent += ["merged"] * (name == "logsumexp")
+    assert ran == {variant for variant in variants_here(operator) if not any(word in variant for word in absent)}
 
 
 @pytest.mark.parametrize("n", [3, 21, 33] if ON_GPU else [5, 33])
