@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from kgen.ops.softmax.op import log_softmax as log_softmax
     from kgen.ops.softmax.op import logsumexp as logsumexp
     from kgen.ops.softmax.op import softmax as softmax
+    from kgen.ops.varlen_attention.op import varlen_attention as varlen_attention
+    from kgen.ops.write_cache.op import write_cache as write_cache
     from kgen.serving.warming import warmup as warmup
 
 _MODULES = {
@@ -45,13 +47,17 @@ _MODULES = {
     "rms_norm": "kgen.ops.rms_norm.op",
     "sample": "kgen.ops.sample.op",
     "softmax": "kgen.ops.softmax.op",
+    "varlen_attention": "kgen.ops.varlen_attention.op",
     "warmup": "kgen.serving.warming",
+    "write_cache": "kgen.ops.write_cache.op",
 }
 __all__ = [*_MODULES]
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `kgen cache` and `kgen generate` import neither torch nor Triton.
+    if name == "flash_attn":
+        return importlib.import_module("kgen.flash_attn")
     if name not in _MODULES:
         raise AttributeError(f"module 'kgen' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)

@@ -50,7 +50,9 @@ def band(queries, keys, length, is_causal=False, causal_align="top_left", window
     return seen if left is None else seen.triu(diagonal - left)
 
 
-def expected(q, k, v, attn_mask=None, scale=None, enable_gqa=False, softcap=None, kv_lengths=None, **diagonal):
+def expected(
+    q, k, v, attn_mask=None, scale=None, enable_gqa=False, softcap=None, kv_lengths=None, sinks=None, **diagonal
+):
     """The output and the log-sum-exp."""
     queries, keys, wide = q.shape[-2], k.shape[-2], torch.promote_types(q.dtype, torch.float32)
     if kv_lengths is None:
@@ -70,6 +72,9 @@ def expected(q, k, v, attn_mask=None, scale=None, enable_gqa=False, softcap=None
         out = sdpa(q.to(wide), k.to(wide), v.to(wide), bias, scale=scale, enable_gqa=enable_gqa)
     is_empty = (bias == -math.inf).all(-1, keepdim=True)
     lse = (scores + bias.masked_fill(is_empty, 0)).logsumexp(-1, keepdim=True).masked_fill(is_empty, -math.inf)
+    if sinks is not None:
+        lse, sinks = lse.clamp(min=-1e300 if wide == torch.float64 else -1e30), sinks.to(wide)[:, None, None]
+        out, lse = out * (lse - sinks).sigmoid(), torch.logaddexp(lse, sinks)
     return out.to(q.dtype), lse.squeeze(-1).expand(out.shape[:-1])
 
 

@@ -19,7 +19,7 @@ LAYERS = [
     "rows",
     "fusion",
     "ops",
-    "integrations bench serving",
+    "integrations flash_attn bench serving",
     "cli",
     "__main__",
 ]

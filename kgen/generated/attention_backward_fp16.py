@@ -22,18 +22,29 @@ from kgen.primitives.tiles import offset, unravel, untag
 
 
 @triton.jit
-def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, sizes, rules, ROWS: tl.constexpr):
-    """Stores each query's lse, delta and lse_rest, which the other kernels read."""
-    blocks = tl.cdiv(untag(sizes.queries), weights.TERM_ROWS) * (weights.TERM_ROWS // ROWS)
-    head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
-    group, query = heads.group_of(head // sizes.GROUP, sizes), start + tl.arange(0, ROWS)[:, None]
-    rows = heads.rows_of(group, head % sizes.GROUP, query, start, start + ROWS, sizes)
+def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, dsinks, sizes, rules, ROWS: tl.constexpr):
+    """Stores each query's lse, delta and lse_rest, which the other kernels read, and its share of a sink's gradient."""
+    SLICES: tl.constexpr = weights.TERM_ROWS // ROWS
+    if sizes.work is None:
+        blocks = tl.cdiv(untag(sizes.queries), weights.TERM_ROWS) * SLICES
+        head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
+        group = heads.group_of(head // sizes.GROUP, sizes)
+    else:
+        head = tl.program_id(0) // SLICES
+        group, item = heads.listed_block(head // sizes.GROUP, sizes)
+        if group.sequence.queries == 0:
+            return
+        start = (item.block * SLICES + tl.program_id(0) % SLICES) * ROWS
+    rows = heads.rows_of(group, head % sizes.GROUP, start + tl.arange(0, ROWS)[:, None], start, start + ROWS, sizes)
     dout_tile, out_tile = heads.load_rows(dout, rows, sizes.VALUE_HEAD), heads.load_rows(out, rows, sizes.VALUE_HEAD)
     # delta = dout . out - dlse
     delta = tl.sum(dout_tile.to(tl.float32) * out_tile.to(tl.float32), 1, keep_dims=True)
     if dlse is not None:
         delta -= tl.load(dlse + heads.row_number(rows, sizes), rows.live)
-    weights.store_terms(terms, rows, weights.terms_of(lse, lse_rest, delta, rows, sizes, rules), sizes)
+    row_terms = weights.terms_of(lse, lse_rest, delta, rows, sizes, rules)
+    weights.store_terms(terms, rows, row_terms, sizes)
+    if dsinks is not None:
+        tl.store(dsinks + heads.row_number(rows, sizes), weights.sink_gradient(row_terms, rows, rules), rows.live)
 
 
 @triton.jit
@@ -50,7 +61,7 @@ def _gradients(products, dp, terms, rows, key, first_key, band, sizes, rules):
 @triton.jit
 def attention_dq_fp16(q, k, v, dout, terms, dq, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """A program holds ROWS queries, as in the forward pass."""
-    rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
+    rows = heads.query_block(tl.program_id(0), sizes, ROWS)
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, dout_tile = heads.load_rows(q, rows, sizes.HEAD), heads.load_rows(dout, rows, sizes.VALUE_HEAD)
@@ -68,13 +79,12 @@ def attention_dq_fp16(q, k, v, dout, terms, dq, sizes, rules, ROWS: tl.constexpr
 @triton.jit
 def attention_dkv_fp16(q, k, v, dout, terms, dk, dv, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
     """A program holds KEYS keys. Its tiles are transposed, so that p and ds are left operands and stay in registers."""
-    blocks = tl.cdiv(untag(sizes.keys), KEYS)
-    group, start = heads.group_of(tl.program_id(0) // blocks, sizes), tl.program_id(0) % blocks * KEYS
+    group, start = heads.key_block(tl.program_id(0), sizes, KEYS)
     band, key = band_of(group, sizes, rules), start + tl.arange(0, KEYS)
-    first_key, end_key = keys_seen(band, 0, untag(sizes.queries), rules)
+    first_key, end_key = keys_seen(band, 0, band.queries, rules)
     k_tile, v_tile = heads.load_keys(k, v, group, key, first_key, end_key, sizes)
     dk_tile, dv_tile = tl.zeros(k_tile.shape, tl.float32), tl.zeros(v_tile.shape, tl.float32)
-    first, end = queries_seeing(band, start, start + KEYS, sizes, rules)
+    first, end = queries_seeing(band, start, start + KEYS, rules)
     for member in range(sizes.GROUP):
         for tile in range(first // ROWS, tl.cdiv(end, ROWS)):
             query, bounds = tile * ROWS + tl.arange(0, ROWS), (tile * ROWS, tile * ROWS + ROWS)
@@ -88,9 +98,8 @@ def attention_dkv_fp16(q, k, v, dout, terms, dk, dv, sizes, rules, ROWS: tl.cons
             # dv += dropout(p).T @ dout, and dk += ds.T @ q
             dv_tile = dot(dropped(p, rows, key[:, None], rules), dout_tile, dv_tile, rules.TF32)
             dk_tile = dot(ds, q_tile, dk_tile, rules.TF32)
-    live = key[:, None] < untag(sizes.keys)
-    heads.store(dk, group, group.kv_head, key[:, None], live, dk_tile * rules.scale, sizes.HEAD)
-    heads.store(dv, group, group.kv_head, key[:, None], live, boosted(dv_tile, rules), sizes.VALUE_HEAD)
+    heads.store_keys(dk, group, key[:, None], dk_tile * rules.scale, sizes, sizes.HEAD)
+    heads.store_keys(dv, group, key[:, None], boosted(dv_tile, rules), sizes, sizes.VALUE_HEAD)
 
 
 @triton.jit

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kgen.primitives.attention import heads, weights
+from kgen.primitives.attention import heads, weights, work
 from kgen.primitives.attention.band import band_of, keys_seen
 from kgen.primitives.attention.dropout import dropped
-from kgen.primitives.attention.matmul import dot
-from kgen.primitives.attention.scores import capped, load_mask, masked
+from kgen.primitives.attention.matmul import dot, widened
+from kgen.primitives.attention.scores import capped, load_mask, masked, of_head
 from kgen.primitives.tiles import untag
 
 
@@ -24,40 +24,92 @@ def _attend(state, q, k, v, rows, band, start, first, end, sizes, rules, KEYS: t
     key = start + tl.arange(0, KEYS)
     k, v = heads.load_keys(k, v, rows.group, key, first, end, sizes, STREAM)
     mask = load_mask(rows, key[None, :], sizes, rules)
+    products = dot(q, widened(k, q.dtype).T, None, rules.TF32)
+    if rules.k_scale is not None:
+        products *= of_head(rules.k_scale, rows.group.kv_head)
     # s = mask(cap(scale * q @ k.T))
-    scores = masked(capped(dot(q, k.T, None, rules.TF32), rules), mask, rows, key[None, :], start, band, rules)
+    scores = masked(capped(products, rules), mask, rows, key[None, :], start, band, rules)
     # p = exp(s - row_max), under the new row_max
     p, rescale, row_max, row_sum = weights.fold(scores, row_max, row_sum, rules)
     # acc = acc * rescale + dropout(p) @ v
-    acc = dot(dropped(p, rows, key[None, :], rules), v, acc * rescale[:, None], rules.TF32)
+    acc = dot(dropped(p, rows, key[None, :], rules), widened(v, q.dtype), acc * rescale[:, None], rules.TF32)
     return acc, row_max, row_sum
 
 
 @triton.jit
+def _attend_to_part(q, k, v, rows, part, parts, sizes, rules, KEYS: tl.constexpr, STREAM: tl.constexpr):
+    """The state after one of several equal shares of the keys that these rows see."""
+    band = band_of(rows.group, sizes, rules)
+    first, end = keys_seen(band, rows.first, rows.end, rules)
+    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.initial_state(sizes, rows.query.shape[0])
+    tiles = tl.cdiv(end, KEYS) - first // KEYS
+    for tile in range(first // KEYS + tiles * part // parts, first // KEYS + tiles * (part + 1) // parts):
+        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, STREAM)
+    return state
+
+
+@triton.jit
+def _store(out, lse, lse_rest, rows, acc, row_max, row_sum, sizes, rules):
+    factor, row_max, row_sum = weights.finish(row_max, row_sum, rows, rules)
+    heads.store_rows(out, rows, acc * factor, sizes.VALUE_HEAD)  # out = acc / row_sum
+    weights.store_lse(lse, lse_rest, rows, row_max, row_sum, sizes, rules)
+
+
+@triton.jit
 def attention_one_tile_bf16(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
+    rows = heads.query_block(tl.program_id(0), sizes, ROWS)
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.initial_state(sizes, ROWS)
     state = _attend(state, q_tile, k, v, rows, band, 0, first, end, sizes, rules, KEYS, False)
     acc, row_max, row_sum = state
-    # out = acc / row_sum
-    heads.store_rows(out, rows, acc * weights.normaliser(row_sum, rules)[:, None], sizes.VALUE_HEAD)
-    weights.store_lse(lse, lse_rest, rows, row_max[:, None], row_sum[:, None], sizes, rules)
+    _store(out, lse, lse_rest, rows, acc, row_max[:, None], row_sum[:, None], sizes, rules)
 
 
 @triton.jit
 def attention_online_bf16(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
+    rows = heads.query_block(tl.program_id(0), sizes, ROWS)
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.initial_state(sizes, ROWS)
     for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
         state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, False)
     acc, row_max, row_sum = state
-    # out = acc / row_sum
-    heads.store_rows(out, rows, acc * weights.normaliser(row_sum, rules)[:, None], sizes.VALUE_HEAD)
-    weights.store_lse(lse, lse_rest, rows, row_max[:, None], row_sum[:, None], sizes, rules)
+    _store(out, lse, lse_rest, rows, acc, row_max[:, None], row_sum[:, None], sizes, rules)
+
+
+@triton.jit
+def _store_partial(partials, number, live, state):
+    """`partials` has a row for each part of each query: its acc, row_max and row_sum, and padding."""
+    acc, row_max, row_sum = state
+    WIDTH: tl.constexpr = acc.shape[1]
+    partial = partials + number * (WIDTH + 4)
+    tl.store(partial + tl.arange(0, WIDTH)[None, :], acc, live)
+    tl.store(partial + WIDTH, row_max[:, None], live)
+    tl.store(partial + WIDTH + 1, row_sum[:, None], live)
+
+
+@triton.jit
+def _merged(partials, first, parts, sizes, rules):
+    """The state of one query, from its partials, which start at `first`."""
+    WIDTH: tl.constexpr = heads.padded(sizes.VALUE_HEAD)
+    LANES: tl.constexpr = 32
+    # Each lane merges every 32nd part, so that threads meet only at the end.
+    acc, maxes, sums = weights.initial_state(sizes, LANES)
+    for start in range(0, parts, LANES):
+        part = start + tl.arange(0, LANES)
+        partial, live = partials + (first + part) * (WIDTH + 4), part < parts
+        part_accs = tl.load(partial[:, None] + tl.arange(0, WIDTH)[None, :], live[:, None], 0.0)
+        part_maxes, part_sums = tl.load(partial + WIDTH, live, weights.LOWEST), tl.load(partial + WIDTH + 1, live, 0.0)
+        # m = max(m1, m2), and acc = acc1 * exp(m1 - m) + acc2 * exp(m2 - m). The sums merge as acc does.
+        new_maxes = tl.maximum(maxes, part_maxes)
+        old, new = weights.rescale_factor(maxes, new_maxes, rules), weights.rescale_factor(part_maxes, new_maxes, rules)
+        acc = acc * old[:, None] + part_accs * new[:, None]
+        maxes, sums = new_maxes, sums * old + part_sums * new
+    # The same across the lanes.
+    row_max = tl.max(maxes)
+    rescale = weights.rescale_factor(maxes, row_max, rules)
+    return tl.sum(acc * rescale[:, None], 0, keep_dims=True), row_max, tl.sum(sums * rescale)
 
 
 @triton.jit(do_not_specialize=["parts", "waves"])
@@ -65,22 +117,12 @@ def attention_split_bf16(
     q, k, v, partials, parts, waves, sizes, rules,
     ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr, STREAM: tl.constexpr,
 ):
-    """For few queries: `parts` programs share the keys. Each leaves its acc, row_max and row_sum in `partials`."""
+    """For few queries: `parts` programs share the keys."""
     if PDL:
         gdc_launch_dependents()
-    rows, part = heads.packed_rows(tl.program_id(0) // parts, sizes, ROWS), tl.program_id(0) % parts
-    band = band_of(rows.group, sizes, rules)
-    first, end = keys_seen(band, rows.first, rows.end, rules)
-    q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.initial_state(sizes, ROWS)
-    tiles = tl.cdiv(end, KEYS) - first // KEYS
-    for tile in range(first // KEYS + tiles * part // parts, first // KEYS + tiles * (part + 1) // parts):
-        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, STREAM)
-    acc, row_max, row_sum = state
-    WIDTH: tl.constexpr = heads.padded(sizes.VALUE_HEAD)
-    partial = partials + (heads.row_number(rows, sizes) * parts + part) * (WIDTH + 4)
-    tl.store(partial + tl.arange(0, WIDTH)[None, :], acc, rows.live)
-    tl.store(partial + WIDTH, row_max[:, None], rows.live)
-    tl.store(partial + WIDTH + 1, row_sum[:, None], rows.live)
+    rows, part = heads.query_block(tl.program_id(0) // parts, sizes, ROWS), tl.program_id(0) % parts
+    state = _attend_to_part(q, k, v, rows, part, parts, sizes, rules, KEYS, STREAM)
+    _store_partial(partials, heads.row_number(rows, sizes) * parts + part, rows.live, state)
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -91,25 +133,43 @@ def attention_merge_bf16(partials, parts, out, lse, lse_rest, sizes, rules, PDL:
     """
     head, query = tl.program_id(0) // untag(sizes.queries), tl.program_id(0) % untag(sizes.queries)
     row = heads.rows_of(heads.group_of(head // sizes.GROUP, sizes), head % sizes.GROUP, query, query, query + 1, sizes)
-    WIDTH: tl.constexpr = heads.padded(sizes.VALUE_HEAD)
-    LANES: tl.constexpr = 32
-    # Each lane merges every 32nd part, so that threads meet only at the end.
-    acc, maxes, sums = weights.initial_state(sizes, LANES)
     if PDL:
         gdc_wait()
-    for start in range(0, parts, LANES):
-        part = start + tl.arange(0, LANES)
-        partial, live = partials + (heads.row_number(row, sizes) * parts + part) * (WIDTH + 4), part < parts
-        part_accs = tl.load(partial[:, None] + tl.arange(0, WIDTH)[None, :], live[:, None], 0.0)
-        part_maxes, part_sums = tl.load(partial + WIDTH, live, weights.LOWEST), tl.load(partial + WIDTH + 1, live, 0.0)
-        # m = max(m1, m2), and acc = acc1 * exp(m1 - m) + acc2 * exp(m2 - m). The sums merge as acc does.
-        new_maxes = tl.maximum(maxes, part_maxes)
-        old, new = weights.rescale_factor(maxes, new_maxes, rules), weights.rescale_factor(part_maxes, new_maxes, rules)
-        acc = acc * old[:, None] + part_accs * new[:, None]
-        maxes, sums = new_maxes, sums * old + part_sums * new
-    # The same across the lanes, and then out = acc / row_sum.
-    row_max = tl.max(maxes)
-    rescale = weights.rescale_factor(maxes, row_max, rules)
-    merged, row_sum = tl.sum(acc * rescale[:, None], 0, keep_dims=True), tl.sum(sums * rescale)
-    heads.store_rows(out, row, merged * weights.normaliser(row_sum, rules), sizes.VALUE_HEAD)
-    weights.store_lse(lse, lse_rest, row, row_max, row_sum, sizes, rules)
+    acc, row_max, row_sum = _merged(partials, heads.row_number(row, sizes) * parts, parts, sizes, rules)
+    _store(out, lse, lse_rest, row, acc, row_max, row_sum, sizes, rules)
+
+
+@triton.jit
+def _first_partial(item, kv_head, row, sizes, ROWS: tl.constexpr):
+    return (item.first_partial.to(tl.int64) * untag(sizes.kv_heads) + kv_head * item.parts) * ROWS + row * item.parts
+
+
+@triton.jit(do_not_specialize=["waves"])
+def attention_listed_bf16(
+    q, k, v, out, lse, partials, waves, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr, STREAM: tl.constexpr,
+):
+    """For a packed batch: a program takes one item of the work list, for one group."""
+    group, item = heads.listed_block(tl.program_id(0), sizes)
+    if group.sequence.queries > 0:
+        rows = heads.rows_in_block(group, item.block, sizes, ROWS)
+        acc, row_max, row_sum = _attend_to_part(q, k, v, rows, item.part, item.parts, sizes, rules, KEYS, STREAM)
+        if item.parts == 1:
+            _store(out, lse, None, rows, acc, row_max[:, None], row_sum[:, None], sizes, rules)
+        else:
+            first = _first_partial(item, group.kv_head, tl.arange(0, ROWS)[:, None], sizes, ROWS)
+            _store_partial(partials, first + item.part, rows.live, (acc, row_max, row_sum))
+
+
+@triton.jit(do_not_specialize=["most_rows"])
+def attention_listed_merge_bf16(partials, out, lse, most_rows, sizes, rules, ROWS: tl.constexpr):
+    """Merges the blocks that were cut into parts, one row at a time. No block has more than `most_rows`."""
+    kv_heads = untag(sizes.kv_heads)
+    for index in range(tl.program_id(0), work.cut_count(sizes.work) * kv_heads * most_rows, tl.num_programs(0)):
+        item, place = work.cut_at(sizes.work, index // most_rows // kv_heads), index % most_rows
+        group = heads.group_in(item.sequence, index // most_rows % kv_heads)
+        number = heads.block_start(group, item.block, sizes, ROWS) + place
+        row = heads.rows_of(group, number % sizes.GROUP, number // sizes.GROUP, 0, 0, sizes)
+        if row.live:
+            first = _first_partial(item, group.kv_head, place, sizes, ROWS)
+            acc, row_max, row_sum = _merged(partials, first, item.parts, sizes, rules)
+            _store(out, lse, None, row, acc, row_max, row_sum, sizes, rules)

@@ -35,8 +35,8 @@ def _producer(
         for tile in range(block.tiles):
             member, start = blocks.query_tile(block, iteration, tile, sizes, ROWS, PARTS)
             place = blocks.of_queries(block.group, member, start, sizes)
-            head = block.group.number * sizes.GROUP + member
-            produce(q_pipe, step + tile, [q, dout, terms], [place, place, (head, 0, 0, start)])
+            head, column = block.group.number * sizes.GROUP + member, weights.term_column(block.group, start)
+            produce(q_pipe, step + tile, [q, dout, terms], [place, place, (head, 0, 0, column)])
         step += block.tiles
 
 
@@ -62,9 +62,9 @@ def _weights(qk_token, PENDING: gl.constexpr, terms, rows, key, first_key, band,
 
 
 @gluon.jit
-def _finished_dk(dk_tile, first_key, band, sizes, rules):
+def _finished_dk(dk_tile, first_key, band, rules):
     """A key that no query sees may hold NaN, and then so does its row here."""
-    first_seen, end_seen = keys_seen(band, 0, untag(sizes.queries), rules)
+    first_seen, end_seen = keys_seen(band, 0, band.queries, rules)
     key = first_key + hopper.row_indices(dk_tile.shape[1])[:, None]
     return gl.where((key >= first_seen) & (key < end_seen), dk_tile * rules.scale, 0.0)
 
@@ -107,7 +107,7 @@ def _dkv_consumer(
             release(q_pipe, step + tile)
         release(block_pipe, block_step)
         origin = blocks.of_key_gradients(block, first_key, PARTS)
-        dk_tile = _finished_dk(dk_tile, first_key, block.band, sizes, rules)
+        dk_tile = _finished_dk(dk_tile, first_key, block.band, rules)
         hopper.start_store(dk_tile, dk_buffers.index(CONSUMER), dk, origin)
         hopper.start_store(boosted(dv_tile, rules), dv_buffers.index(CONSUMER), dv, origin)
         step += block.tiles
@@ -191,7 +191,7 @@ def _unordered_consumer(
         release(block_pipe, block_step ^ 1)
         release(block_pipe, block_step)
         origin = blocks.of_key_gradients(block, first_key, PARTS)
-        dk_tile = _finished_dk(dk_tile, first_key, block.band, sizes, rules)
+        dk_tile = _finished_dk(dk_tile, first_key, block.band, rules)
         hopper.start_store(dk_tile, dk_buffers.index(CONSUMER), dk, origin)
         hopper.start_store(boosted(dv_tile, rules), dv_buffers.index(CONSUMER), dv, origin)
         step += block.tiles
@@ -252,7 +252,7 @@ def _wide_consumer(
             acc, left = warpgroup_mma_wait(0, deps=[token, left])
             release(q_pipe, step + tile)
         release(block_pipe, iteration)
-        acc = _finished_dk(acc, block.start, block.band, sizes, rules) if CONSUMER else boosted(acc, rules)
+        acc = _finished_dk(acc, block.start, block.band, rules) if CONSUMER else boosted(acc, rules)
         origin = blocks.of_key_gradients(block, block.start, PARTS)
         hopper.start_store(acc, buffers[CONSUMER].index(0), gradients[CONSUMER], origin)
         step += block.tiles

@@ -45,7 +45,7 @@ def _consumer(
         for tile in range(block.tiles):
             start = block.first + tile * KEYS
             key = start + hopper.column_indices(KEYS)[None, :]
-            k_tile, v_tile = blocks.wait_for_keys(kv_pipe, step + tile, start, block.band, rules)
+            k_tile, v_tile = blocks.wait_for_keys(kv_pipe, step + tile, start, block.band, sizes, rules)
             # q @ k.T, and dp = dout @ v.T
             qk_token, dp_token = hopper.start_product(q, k_tile), hopper.start_product(dout, v_tile)
             mask = load_mask(rows, key, sizes, rules)

@@ -24,22 +24,22 @@ def _producer(q, k, v, pipes, section, sizes, rules, CONSUMERS: gl.constexpr, KE
         for consumer in gl.static_range(CONSUMERS):
             produce(q_pipe, iteration * CONSUMERS + consumer, [q], [blocks.consumer_origin(block, consumer, sizes)])
         for tile in range(block.tiles):
-            produce(k_pipe, step + tile, [k], [blocks.of_keys(block.group, block.first + tile * KEYS)])
-            produce(v_pipe, step + tile, [v], [blocks.of_keys(block.group, block.first + tile * KEYS)])
+            blocks.produce_keys(k_pipe, step + tile, k, block, block.first + tile * KEYS, sizes)
+            blocks.produce_keys(v_pipe, step + tile, v, block, block.first + tile * KEYS, sizes)
         step += block.tiles
 
 
 @gluon.jit
 def _softmax_step(qk_token, PENDING: gl.constexpr, k_pipe, step, start, row_max, sums, rows, band, sizes, rules):
     """Waits for q @ k.T of the keys at `start`, and makes weights of it. PENDING later products may still run."""
-    key = start + hopper.column_indices(k_pipe.buffers[0].shape[3])[None, :]
+    key = start + hopper.column_indices(k_pipe.buffers[0].shape[-2])[None, :]
     mask = load_mask(rows, key, sizes, rules)
     products = warpgroup_mma_wait(PENDING, deps=[qk_token])
     release(k_pipe, step)
     # s = mask(cap(scale * q @ k.T)), and p = exp(s - row_max) under the new row_max
     scores = masked(capped(products, rules), mask, rows, key, start, band, rules)
     # At small heads the order of this arithmetic decides the speed. Triton 3.8's own would leave exp idle.
-    maxima = hopper.reduced_in_threads(scores, "max") if k_pipe.buffers[0].shape[4] <= 64 else scores
+    maxima = hopper.reduced_in_threads(scores, "max") if k_pipe.buffers[0].shape[-1] <= 64 else scores
     tile_max = gl.convert_layout(gl.max(maxima, 1), row_max.type.layout)
     p, rescale, row_max = weights.step(scores, tile_max, row_max, rules)
     sums = hopper.scaled_rows(sums, rescale) + hopper.reduced_in_threads(p, "sum")
@@ -67,7 +67,7 @@ def _consumer(
         p, rescale, row_max, sums = _softmax_step(
             qk_token, 0, k_pipe, step + first, start, row_max, sums, rows, band, sizes, rules
         )
-        p_packed, acc = hopper.packed(p, out.dtype), hopper.zeros(v_pipe.buffers[0].shape[4])
+        p_packed, acc = hopper.packed(p, out.dtype), hopper.zeros(v_pipe.buffers[0].shape[-1])
 
         # The tensor cores work on one tile's p @ V while the next tile's scores become weights.
         for now in range(step + first, step + last):
@@ -85,7 +85,7 @@ def _consumer(
             release(v_pipe, now)
             p_packed, acc = hopper.packed(p, out.dtype), hopper.scaled_rows(acc, rescale)  # acc *= rescale
 
-        v_tile = blocks.wait_for_keys(v_pipe, step + last, start, band, rules)[0]
+        v_tile = blocks.wait_for_keys(v_pipe, step + last, start, band, sizes, rules)[0]
         p_operand = hopper.unpacked(p_packed, v_tile)
         pv_token = warpgroup_mma(p_operand, v_tile, acc, is_async=True)  # acc += p @ v
         release(q_pipe, block_step)
@@ -93,7 +93,8 @@ def _consumer(
         release(v_pipe, step + last)
 
         row_sum = gl.convert_layout(gl.sum(sums, 1), row.type.layout)
-        acc = hopper.scaled_rows(acc, weights.normaliser(row_sum, rules))  # out = acc / row_sum
+        factor, row_max, row_sum = weights.finish(row_max, row_sum, rows, rules)
+        acc = hopper.scaled_rows(acc, factor)  # out = acc / row_sum
         hopper.start_store(acc, out_buffers.index(CONSUMER), out, blocks.consumer_origin(block, CONSUMER, sizes))
         lse_rows = blocks.consumer_rows(block, CONSUMER, row, sizes)
         weights.store_lse(lse, lse_rest, lse_rows, row_max, row_sum, sizes, rules)
@@ -113,7 +114,8 @@ def attention_hopper_fp16(
 ):
     """The pipelines hold STAGES tiles of keys, and BLOCK_STAGES blocks of queries."""
     q_pipe, out_buffers = hopper.pipeline_for([q], CONSUMERS * BLOCK_STAGES, 1), hopper.buffers_for(out, CONSUMERS)
-    pipes = q_pipe, hopper.pipeline_for([k], STAGES, CONSUMERS), hopper.pipeline_for([v], STAGES, CONSUMERS)
+    k_pipe = blocks.key_pipeline(k, STAGES, CONSUMERS, KEYS, sizes.HEAD, sizes)
+    pipes = q_pipe, k_pipe, blocks.key_pipeline(v, STAGES, CONSUMERS, KEYS, sizes.VALUE_HEAD, sizes)
     _start(
         (q, k, v, pipes, section, sizes, rules, CONSUMERS, KEYS),
         (out, out_buffers, lse, lse_rest, pipes, section, sizes, rules, CONSUMERS, KEYS, OVERLAP),

@@ -34,7 +34,7 @@ def attention_pieces_fp32(x, pieces, length, sizes, HEADS: tl.constexpr, SIZE: t
 def attention_sliced_fp32(
     q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):
-    rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
+    rows = heads.query_block(tl.program_id(0), sizes, ROWS)
     band, acc = band_of(rows.group, sizes, rules), slices.zeros(ROWS, sizes.VALUE_HEAD)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     _, row_max, row_sum = weights.initial_state(sizes, ROWS)
@@ -48,9 +48,10 @@ def attention_sliced_fp32(
         # acc = acc * rescale + dropout(p) @ v
         acc = slices.scaled(acc, rescale[:, None])
         acc = slices.add_product(acc, dropped(p, rows, key[None, :], rules), v, keys, sizes.VALUE_HEAD)
-    acc = slices.scaled(acc, weights.normaliser(row_sum, rules)[:, None])
+    factor, row_max, row_sum = weights.finish(row_max[:, None], row_sum[:, None], rows, rules)
+    acc = slices.scaled(acc, factor)
     slices.store(out, rows.group, rows.head, rows.query, rows.live, acc, sizes.VALUE_HEAD)
-    weights.store_lse(lse, lse_rest, rows, row_max[:, None], row_sum[:, None], sizes, rules)
+    weights.store_lse(lse, lse_rest, rows, row_max, row_sum, sizes, rules)
 
 
 @triton.jit
@@ -66,7 +67,7 @@ def _weights(products, terms, rows, key, first_key, band, sizes, rules):
 def attention_dq_sliced_fp32(
     q, k, v, dout, terms, dq, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):
-    rows = heads.packed_rows(tl.program_id(0), sizes, ROWS)
+    rows = heads.query_block(tl.program_id(0), sizes, ROWS)
     band, queries = band_of(rows.group, sizes, rules), slices.of_queries(rows, sizes)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     row_terms, acc = weights.load_terms(terms, rows, sizes), slices.zeros(ROWS, sizes.HEAD)
@@ -90,7 +91,7 @@ def attention_dk_sliced_fp32(
     band, key = band_of(group, sizes, rules), start + tl.arange(0, KEYS)[:, None]
     keys = slices.of_keys(group, key, *keys_seen(band, 0, untag(sizes.queries), rules), sizes)
     acc = slices.zeros(KEYS, sizes.HEAD)
-    first, end = queries_seeing(band, start, start + KEYS, sizes, rules)
+    first, end = queries_seeing(band, start, start + KEYS, rules)
     for member in range(sizes.GROUP):
         for tile in range(first // ROWS, tl.cdiv(end, ROWS)):
             query, bounds = tile * ROWS + tl.arange(0, ROWS), (tile * ROWS, tile * ROWS + ROWS)
@@ -114,7 +115,7 @@ def attention_dv_sliced_fp32(
     band, key = band_of(group, sizes, rules), start + tl.arange(0, KEYS)[:, None]
     keys = slices.of_keys(group, key, *keys_seen(band, 0, untag(sizes.queries), rules), sizes)
     acc = slices.zeros(KEYS, sizes.VALUE_HEAD)
-    first, end = queries_seeing(band, start, start + KEYS, sizes, rules)
+    first, end = queries_seeing(band, start, start + KEYS, rules)
     for member in range(sizes.GROUP):
         for tile in range(first // ROWS, tl.cdiv(end, ROWS)):
             query, bounds = tile * ROWS + tl.arange(0, ROWS), (tile * ROWS, tile * ROWS + ROWS)

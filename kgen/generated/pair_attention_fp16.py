@@ -44,7 +44,7 @@ def pair_attention_repack_fp16(source, target, shape, SIDE: tl.constexpr):
     across, down = tl.cdiv(columns, SIDE), tl.cdiv(length, SIDE)
     # Heads come first: in a bias that a linear layer made, they are next to each other.
     head, tile = tl.program_id(0) % count, tl.program_id(0) // count
-    group = heads.Group(head, (tile // across // down, head * 0), head)
+    group = heads.Group(head, (tile // across // down, head * 0), head, ())
     row, key = tile // across % down * SIDE + tl.arange(0, SIDE)[:, None], tile % across * SIDE + tl.arange(0, SIDE)
     values = tl.load(heads.pointers(source, group, head, row, key[None, :]), (row < length) & (key < keys)[None, :], 0)
     tl.store(heads.pointers(target, group, head, row, key[None, :]), values, (row < length) & (key < columns)[None, :])

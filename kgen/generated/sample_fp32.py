@@ -76,10 +76,12 @@ def _masses(row, least, row_max, rate, LANES: tl.constexpr, UNROLL: tl.constexpr
 
 
 @triton.jit(do_not_specialize=[
-    "temperature", "temperature_stride", "top_k", "top_k_stride", "top_p", "top_p_stride",
+    "temperature", "temperature_stride", "top_k", "top_k_stride", "top_p", "top_p_stride", "min_p", "min_p_stride",
+    "seed", "seed_stride", "offsets", "offsets_stride",
 ])
 def sample_by_rejection_fp32(
-    logits, row_stride, stride, n, temperature, temperature_stride, top_k, top_k_stride, top_p, top_p_stride, seed, out,
+    logits, row_stride, stride, n, temperature, temperature_stride, top_k, top_k_stride, top_p, top_p_stride,
+    min_p, min_p_stride, seed, seed_stride, offsets, offsets_stride, out,
     LANES: tl.constexpr, DEPTH: tl.constexpr, UNROLL: tl.constexpr,
 ):
     """Sizes and strides are tagged. An option with a stride of None is a number."""
@@ -99,13 +101,24 @@ def sample_by_rejection_fp32(
                 k32 = k.to(tl.int32)
                 low = ranks.kth_largest(_sides_of_maxes, lane_maxes, k32, tl.min(lane_maxes), row_max, LANES)
                 least = tl.maximum(least, ranks.kth_largest(_sides_of_row, row, k32, low, row_max, LANES))
+            # weight >= min_p. Top-p comes first, and so takes its share of the mass without this bound.
+            least_weight = tl.minimum(_option(min_p, min_p_stride, tl.float32), 1.0, tl.PropagateNan.ALL)
+            likely = tl.where(least_weight > 0, tl.maximum(row_max + tl.log2(least_weight) / rate, least), least)
+            least = tl.where(p < 1, least, likely)
             masses = _masses(row, least, row_max, rate, LANES, UNROLL)
             allowed = tl.where(p < 1, tl.maximum(p, 0.0) * tl.sum(masses), INF)
-            bits, counter, rejected = tl.load(seed), tl.full([], 0, tl.int32), tl.full([], True, tl.int1)
+            if least < likely:
+                least = likely
+                masses = _masses(row, least, row_max, rate, LANES, UNROLL)
+            if offsets is None:
+                bits, offset = tl.load(seed), tl.program_id(0).to(tl.int64)
+            else:
+                bits, offset = _option(seed, seed_stride, tl.int64), _option(offsets, offsets_stride, tl.int64)
+            counter, rejected = tl.full([], 0, tl.int32), tl.full([], True, tl.int1)
             while rejected:
-                lane = race.draw(masses, bits, tl.program_id(0), counter)
+                lane = race.draw(masses, bits, offset, counter)
                 members = _weights(_load(row, lane + tl.arange(0, DEPTH) * LANES), least, row_max, rate)
-                token = lane + race.draw(members, bits, tl.program_id(0), counter + 1) * LANES
+                token = lane + race.draw(members, bits, offset, counter + 1) * LANES
                 drawn = _load(row, token)
                 # A cheap upper bound first: the whole mass of each lane that holds a logit above the drawn one.
                 rejected = tl.sum(tl.where(lane_maxes > drawn, masses, 0.0)) > allowed

@@ -48,6 +48,15 @@ def number(name: str, value: Any) -> float:
     return converted
 
 
+def count(name: str, value: Any) -> int:
+    """A tensor of one element is read, which waits for its device."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "is_floating_point", bool)():
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if (value := value if isinstance(value, torch.SymInt) else index(value)) < 0:
+        raise ValueError(f"{name} must be 0 or more, not {value}")
+    return value
+
+
 def sizes(name: str, value: Any) -> tuple[int, ...]:
     try:
         return tuple(map(index, [value] if hasattr(value, "__index__") else value))

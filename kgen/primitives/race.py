@@ -16,10 +16,11 @@ def _exponential(bits):
 
 
 @triton.jit
-def draw(weights, seed, row, counter):
-    """`weights` has 4 or more. The random numbers depend only on `seed`, `row` and `counter`."""
+def draw(weights, seed, offset, counter):
+    """`weights` has 4 or more. The random numbers depend only on `seed`, the int64 `offset` and `counter`."""
     quad = tl.arange(0, weights.shape[0] // 4).to(tl.uint32)
-    a, b, c, d = tl.philox(seed, quad, quad * 0 + row.to(tl.uint32), quad * 0 + counter.to(tl.uint32), quad * 0)
+    low, high = quad * 0 + offset.to(tl.uint32), quad * 0 + (offset >> 32).to(tl.uint32)
+    a, b, c, d = tl.philox(seed, quad, low, quad * 0 + counter.to(tl.uint32), high)
     variates = _exponential(tl.interleave(tl.interleave(a, c), tl.interleave(b, d)))
     # The low half of the key is the index, so that one maximum finds the winner.
     speeds = tl.where(weights > 0, (weights / variates).to(tl.int32, bitcast=True), -1)

@@ -22,6 +22,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import num_threads
 
+from kgen.primitives.assertions import require
 from kgen.primitives.rounding import INTERPRETING
 
 VECTOR = 8
@@ -343,10 +344,7 @@ def columns_of(tile):
 
 @triton.jit
 def gather(operand, rows, shape, index):
-    """One element of each row. On a GPU the assertion needs the kernel to be compiled with `debug`."""
+    """One element of each row."""
     is_valid = (index >= 0) & (index < untag(shape.n))
-    if INTERPRETING:
-        assert (is_valid | ~rows.live).handle.data.all(), "gather: an index is out of range"
-    else:
-        tl.device_assert(is_valid | ~rows.live, "gather: an index is out of range")
+    require(is_valid | ~rows.live, "gather: an index is out of range")
     return tl.load(row_pointers(operand, rows) + index * untag(operand.reduced_strides[0]), rows.live & is_valid, 0)

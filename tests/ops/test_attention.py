@@ -197,7 +197,7 @@ def test_autocast_lowers_the_inputs(untuned):
         ({"query": half(8)}, ValueError, r"query is \[8\]"),
         ({"key": randn(2, 4, 6, 8)}, TypeError, "float16, torch.float32 and torch.float16"),
         (dict.fromkeys(["query", "key", "value"], half(2, 8).double()), TypeError, "not torch.float64"),
-        ({"value": half(2, 4, 6, 257)}, ValueError, "up to 256, and the value's is 257"),
+        ({"value": half(2, 4, 6, 513)}, ValueError, "up to 512 in fp16, and the value's is 513"),
         ({"value": torch.empty(2, 4, 6, 8, device="meta").half()}, ValueError, "meta"),
         ({"attn_mask": half(6, 5)}, ValueError, r"attn_mask of shape \[6, 5\].*\[2, 4, 5, 6\]"),
         ({"attn_mask": half(5, 6).long()}, TypeError, "attn_mask must be.*int64"),

@@ -4,7 +4,18 @@ import math
 
 import pytest
 import torch
-from attention_helpers import DTYPES, LOOPING, VARIANTS, assert_close, check, only, qkv, with_gradients
+from attention_helpers import (
+    DTYPES,
+    LOOPING,
+    VARIANTS,
+    assert_close,
+    check,
+    expected,
+    only,
+    qkv,
+    rounding_step,
+    with_gradients,
+)
 from helpers import DEVICE, ON_GPU, forced, randn
 
 import kgen
@@ -187,3 +198,23 @@ def test_heads_after_rows_in_memory_and_a_broadcast_cache(variant):
     q, k, v = (tensor.transpose(1, 2) for tensor in randn(2, 40, 3, 2, 16, dtype=torch.float16).unbind(2))
     out, _, dq, *_ = check(q, k[:1], v[:1])
     assert out.transpose(1, 2).is_contiguous() and dq.transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_sinks_join_the_softmax_and_have_a_gradient(variant, dtype):
+    if variant == "hopper" and dtype == torch.float32:
+        pytest.skip("Gluon takes half types")
+    tensors = [*qkv(30, 21, batch=2, heads=4, kv_heads=2, dtype=dtype), randn(4)]
+    options = {"is_causal": True, "causal_align": "bottom_right", "enable_gqa": True}
+    incoming = randn(2, 4, 30, 16, dtype=dtype), randn(2, 4, 30)
+    ours = with_gradients(lambda *x: kgen.attention(*x[:3], sinks=x[3], return_lse=True, **options), tensors, *incoming)
+    exact = with_gradients(lambda *x: expected(*x[:3], sinks=x[3], **options), [x.double() for x in tensors], *incoming)
+    for found, wanted in zip(ours, exact, strict=True):
+        assert_close(found, wanted, eps=2 * rounding_step(dtype))
+
+
+@pytest.mark.parametrize("variant", ["online", "split"])
+@pytest.mark.parametrize("size, value_size", [(512, 512), (320, 128)])
+def test_heads_of_up_to_512(variant, size, value_size):
+    with only(variant):
+        check(*qkv(20, 37, size, heads=2, kv_heads=1, value_size=value_size), is_causal=True, enable_gqa=True)

@@ -25,7 +25,7 @@ def real_logits():
     return torch.from_numpy(numpy.load(ROOT / "tests/data/distilgpt2_logits.npy")).to(DEVICE)
 
 
-def probabilities(logits, temperature=1.0, top_k=0, top_p=1.0):
+def probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     """One step after another, on one row."""
     scaled = logits.cpu().double() / temperature
     falling = scaled.sort(descending=True).values
@@ -34,6 +34,7 @@ def probabilities(logits, temperature=1.0, top_k=0, top_p=1.0):
         falling = scaled.sort(descending=True).values
     if len(exceeding := (falling.softmax(0).cumsum(0) > top_p).nonzero()) and top_p < 1:
         scaled[scaled < falling[exceeding[0]]] = -INF
+    scaled[(scaled - scaled.max()).exp() < min_p] = -INF
     return scaled.softmax(0)
 
 
@@ -54,6 +55,7 @@ def check(logits, draws=DRAWS, **options):
 
 
 SETTINGS = [{}, {"temperature": 0.8, "top_p": 0.9}, {"temperature": 1.7, "top_k": 40, "top_p": 0.6}]
+SETTINGS += [{"min_p": 0.2, "temperature": 1.5}, {"min_p": 0.05, "top_p": 0.7}]
 SETTINGS += [{"top_k": 3}, {"top_p": 0.05}, {"top_k": 9000, "temperature": 3}] * ON_GPU
 
 
@@ -239,3 +241,57 @@ def test_no_warm_call_of_the_three_operators_synchronises():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(result.is_cuda for result in results)
+
+
+def test_min_p_comes_after_top_p():
+    """Before it, the first two would be all the mass, and the first alone over 0.55 of that."""
+    logits = tensor([0.4, 0.3] + [0.03] * 10).log().expand(40, -1)
+    assert set(kgen.sample(logits, top_p=0.55, min_p=0.5).tolist()) == {0, 1}
+
+
+def test_min_p_for_each_row():
+    logits = tensor([0.0, -1e-3, -9, -INF]).expand(24, -1)
+    tokens = kgen.sample(logits, min_p=tensor([1.0, 7.0, 0.5] * 8)).view(8, 3)
+    assert not tokens[:, :2].any() and set(tokens[:, 2].tolist()) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    "draw", [kgen.sample, lambda x, seeds, offsets: SAMPLE.reference(x, 1, 0, 1, seeds, 0, offsets)]
+)
+def test_a_seed_and_an_offset_decide_a_rows_draw_in_any_batch(draw):
+    logits = torch.zeros(6, 5000, device=DEVICE)
+    seeds, offsets = tensor([[1, 1, 1, 1 + 2**32, -1, 1], [0, 1, 2**32, 0, 0, 0]], torch.int64)
+    tokens = draw(logits, seeds=seeds, offsets=offsets)
+    assert len(set(tokens.tolist())) == 5 and tokens[0] == tokens[5]
+    assert torch.equal(draw(logits[:2], seeds=seeds[[3, 1]], offsets=offsets[[3, 1]]), tokens[[3, 1]])
+
+
+def test_seeded_draws_leave_torchs_generator_alone():
+    logits, pair = randn(3, 50), {name: tensor([7], torch.int64) for name in ("seeds", "offsets")}
+    torch.manual_seed(0)
+    kgen.sample(logits, **pair)
+    after = randn(4)
+    torch.manual_seed(0)
+    assert torch.equal(after, randn(4))
+
+
+@pytest.mark.slow
+def test_the_distribution_across_the_offsets_of_one_seed():
+    logits, offsets = 2 * randn(300), torch.arange(DRAWS, device=DEVICE)
+    tokens = kgen.sample(logits.expand(DRAWS, -1), top_p=0.9, seeds=tensor(5, torch.int64), offsets=offsets)
+    assert_drawn_from(tokens, probabilities(logits, top_p=0.9))
+
+
+@pytest.mark.parametrize(
+    "options, error, words",
+    [
+        ({"min_p": 1.5}, ValueError, "min_p must be from 0 to 1"),
+        ({"seeds": [1, 2]}, ValueError, "both seeds and offsets"),
+        ({"seeds": [1, 2, 3], "offsets": [0, 0]}, ValueError, "seeds must be"),
+        ({"seeds": [1, 2], "offsets": [0.0, 0.0]}, TypeError, "offsets must be int32 or int64"),
+    ],
+)
+def test_bad_min_p_seeds_and_offsets_are_named(options, error, words):
+    tensors = {name: torch.tensor(value, device=DEVICE) for name, value in options.items() if isinstance(value, list)}
+    with pytest.raises(error, match=words):
+        kgen.sample(randn(2, 9), **options | tensors)

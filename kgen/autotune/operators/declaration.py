@@ -102,6 +102,9 @@ class Declaration:
         """See `Task.code`."""
         return None
 
+    def stand_in(self, args: Sequence[Any]) -> Sequence[Any]:
+        return args
+
     def is_empty(self, args: Sequence[Any], problem: Problem) -> bool:
         return not any(map(Buffer.numel, problem.outputs))
 

@@ -102,6 +102,9 @@ class DefinedOperator(Operator):
         by_name = dict(zip(self._present(self._on_buffers(args)), outputs, strict=False))
         return [by_name.get(name) for name in self.definition.returns]
 
+    def stand_in(self, args: Sequence[Any]) -> Sequence[Any]:
+        return tuple(self.definition(*args).stand_in())
+
     def is_empty(self, args: Sequence[Any], problem: Problem) -> bool:
         return self.definition(*args).is_empty() or (not self.written and super().is_empty(args, problem))
 

@@ -122,6 +122,10 @@ class Definition:
             getattr(self, name).numel() for name in self.writes if getattr(self, name) is not None
         )
 
+    def stand_in(self) -> Self:
+        """The call on Buffers to tune on. It must be of this bucket. Give one if the bucket's sizes vary too widely."""
+        return self
+
     def condition(self) -> None:
         """Makes the random tensors of a tuning call valid, in place. Floats start normal, and integers zero."""
 

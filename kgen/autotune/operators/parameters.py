@@ -93,7 +93,9 @@ class Parameters:
                 return None
             default = parameter.default
             is_literal = default is None or type(default) in (bool, int, float, str)
-            may_have_default &= is_literal and not (parameter.record or parameter.number)
+            may_have_default &= is_literal and not parameter.record
+            if may_have_default and parameter.number:
+                text = text.replace(",", "=None,")
             texts.append(f"{text}={default!r}" if may_have_default else text)
         return ", ".join(reversed(texts))
 
@@ -114,7 +116,7 @@ class Parameters:
             if parameter.record:
                 args.append(parameter.record(*(next(values) for _ in parameter.record._fields)))
             elif parameter.number:
-                tensor, number = next(values), next(values)
+                tensor, number = next(values, None), next(values, parameter.default)
                 args.append(number if tensor is None else tensor)
             else:
                 args.append(next(values, parameter.default))

@@ -89,7 +89,7 @@ class OperatorTask(Task):
 
     def stand_in(self) -> Task:
         """Random inputs for a slice such as `logits[:, -1]` need not be as large as what it was cut from."""
-        args = [with_narrow_gaps(value) if isinstance(value, Buffer) else value for value in self.args]
+        args = [with_narrow_gaps(one) if isinstance(one, Buffer) else one for one in self.operator.stand_in(self.args)]
         narrow = OperatorTask(self.operator, args, self.device)
         return narrow if narrow.key == self.key else self
 

@@ -37,6 +37,8 @@ def corners(
     def cut(value: Any, last: bool) -> Any:
         if whole_batch or not isinstance(value, Tensor):
             return value
+        if value is call.sinks:
+            return value[-taken:] if last else value[:taken]
         for dim, size in enumerate(value.shape[: query.ndim - 2]):
             count = max(1, size // kv_heads) if dim == query.ndim - 3 else 1
             value = value.narrow(dim, size - count if last else 0, count)

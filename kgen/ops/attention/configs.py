@@ -74,6 +74,8 @@ def online(space: Space) -> list[Config]:
     if space.dtype == torch.float32:
         narrow = [(64, 64, 4, 2), (128, 64, 8, 2), (64, 32, 4, 1)]
         return _plain(space, _by_width(space, narrow, [(128, 64, 8, 1), (16, 32, 4, 1)], [(16, 16, 4, 1)]))
+    if space.width > 256:
+        return _plain(space, [(64, 32, 8, 2), (32, 64, 8, 1), (32, 32, 4, 2), (16, 16, 4, 1)])
     if space.rows <= 32:
         return _plain(space, [(32, 64, 4, 3), (32, 128 if space.width <= 128 else 64, 4, 1)])
     return _plain(
@@ -92,7 +94,10 @@ def split(space: Space) -> list[Config]:
     if space.rows > MOST_SPLIT_ROWS or space.groups > MOST_SPLIT_GROUPS or space.keys < FEWEST_SPLIT_KEYS:
         return []
     keys = min(64, (1 << 14) // space.row_bytes)
-    rows = min(space.rows, 16 if space.dtype == torch.float32 else 32 if space.mixes_swizzles(64, keys) else 64)
+    rows = min(
+        space.rows,
+        16 if space.dtype == torch.float32 or space.width > 256 else 32 if space.mixes_swizzles(64, keys) else 64,
+    )
     shapes = [(keys, 3, 1), (2 * keys, 1, 2), (2 * keys, 1, 4)] if rows <= 32 else [(keys, 3, 1), (keys, 1, 2)]
     return [
         Config({"ROWS": rows, "KEYS": keys, "STREAM": stages == 1, "waves": waves}, num_stages=stages)
@@ -103,6 +108,8 @@ def split(space: Space) -> list[Config]:
 def dq(space: Space) -> list[Config]:
     if space.dtype == torch.float32:
         return _plain(space, _by_width(space, [(128, 64, 8, 1), (64, 32, 4, 1)], [(16, 32, 4, 1)], [(16, 16, 4, 1)]))
+    if space.width > 256:
+        return _plain(space, [(32, 32, 8, 2), (16, 16, 4, 1)])
     return _plain(
         space, _by_width(space, [(64, 32, 4, 3)], [(128, 64, 8, 3), (64, 32, 4, 2)], [(128, 32, 8, 2), (32, 32, 4, 1)])
     )
@@ -111,6 +118,8 @@ def dq(space: Space) -> list[Config]:
 def dkv(space: Space) -> list[Config]:
     if space.dtype == torch.float32:
         return _plain(space, _by_width(space, [(64, 128, 8, 1), (32, 64, 4, 1)], [(32, 16, 4, 1)], [(16, 16, 4, 1)]))
+    if space.width > 256:
+        return _plain(space, [(32, 32, 8, 2), (16, 16, 4, 1)])
     up_to_128 = [(64, 64, 4, 2), (32, 64, 4, 2)]
     return _plain(space, _by_width(space, up_to_128, up_to_128, [(64, 64, 8, 2), (32, 32, 4, 1)]))
 

@@ -19,7 +19,7 @@ from kgen.primitives.attention.heads import padded
 from kgen.primitives.tiles import untag
 from kgen.strides import ceil_div
 
-FEWEST_QUERIES = 64
+FEWEST_QUERIES, LARGEST_HEAD = 64, 256
 RENAMED = {"TEAMS": "CONSUMERS", "AHEAD": "BLOCK_STAGES", "TALL": "QUERY_TILES"}
 # The versions under which these kernels have passed their tests on a GPU.
 GLUON_HAS_RUN = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
@@ -34,7 +34,7 @@ class _Kernel(NamedTuple):
     """How much of a row of an output fits in the shared memory that its pipelines leave."""
 
 
-_KERNELS = {
+KERNELS = {
     "hopper": _Kernel("attention_hopper", configs.hopper),
     "dq_hopper": _Kernel("attention_dq_hopper", configs.dq_hopper),
     "dkv_hopper": _Kernel("attention_dkv_hopper", configs.dkv_hopper, 128, lambda space: space.row_bytes),
@@ -75,24 +75,32 @@ def _blocks(block_keys: int, arguments: Arguments) -> tuple[int, int]:
     """How many heads there are to schedule, and how many blocks each has."""
     sizes = arguments["sizes"]
     if block_keys:
-        return untag(sizes.groups) * arguments.get("PARTS", 1), ceil_div(untag(sizes.keys), block_keys)
-    rows = arguments["CONSUMERS"] * CONSUMER_ROWS
-    return untag(sizes.groups) * sizes.GROUP.value, ceil_div(untag(sizes.queries), rows)
+        heads, blocks = untag(sizes.groups) * arguments.get("PARTS", 1), ceil_div(untag(sizes.keys), block_keys)
+    else:
+        rows = arguments["CONSUMERS"] * CONSUMER_ROWS
+        heads, blocks = untag(sizes.groups) * sizes.GROUP.value, ceil_div(untag(sizes.queries), rows)
+    return heads, blocks if sizes.work is None else sizes.work.room
 
 
-def _grid(kernel: str) -> Callable[[Arguments], tuple[int]]:
-    return lambda arguments: (min(math.prod(_blocks(_KERNELS[kernel].block_keys, arguments)), current_gpu().sm_count),)
+def grid(kernel: str) -> Callable[[Arguments], tuple[int]]:
+    return lambda arguments: (min(math.prod(_blocks(KERNELS[kernel].block_keys, arguments)), current_gpu().sm_count),)
 
 
 def _section(block_keys: int, arguments: Arguments) -> int:
     """Heads enough for two blocks on each SM; see kgen.primitives.attention.scheduler. Equal blocks need no sorting."""
-    rules, (heads, blocks) = arguments["rules"], _blocks(block_keys, arguments)
-    return 1 if rules.right is None else max(1, min(heads, round(2 * current_gpu().sm_count / blocks)))
+    heads, blocks = _blocks(block_keys, arguments)
+    are_equal = arguments["rules"].right is None and arguments["sizes"].work is None
+    return 1 if are_equal else max(1, min(heads, round(2 * current_gpu().sm_count / blocks)))
 
 
 @cache
 def _tuned(kernel: str, space: Space) -> Any:
-    template, offer, block_keys, piece_bytes = _KERNELS[kernel]
+    return tuned(kernel, space, first={})
+
+
+def tuned(kernel: str, space: Space, first: Arguments) -> Any:
+    """`first` has heuristics to apply before the others."""
+    template, offer, block_keys, piece_bytes = KERNELS[kernel]
     streamed = dict.fromkeys(("q", "dout"), "ROWS") if block_keys else dict.fromkeys(("k", "v"), "KEYS")
     values: dict[str, Any] = {name: partial(_tiles, name, streamed.get(name)) for name in ("q", "k", "v", "dout")}
     outputs = ("dk", "dv") if block_keys else ("out", "dq")
@@ -102,13 +110,14 @@ def _tuned(kernel: str, space: Space) -> Any:
         values["terms"] = lambda arguments: arguments["terms"].descriptor(4, arguments["ROWS"])
     function = plain.attention_kernel(template, kernel, space.dtype)
     own = {name: value for name, value in values.items() if name in function.arg_names}
-    return autotune(offer(space), key=[])(heuristics(own)(function))
+    return autotune(offer(space), key=[])(heuristics(first | own)(function))
 
 
 def suits_gluon(problem: AttentionProblem) -> bool:
     return (
         current_gpu().capability == (9, 0)
         and problem.dtype != torch.float32
+        and max(problem.shape.HEAD.value, problem.shape.VALUE_HEAD.value) <= LARGEST_HEAD
         and problem.bucket("queries") >= FEWEST_QUERIES
         and all(tensor.is_aligned and tensor.buffer.numel() for tensor in problem.tensors.values())
     )
@@ -119,10 +128,10 @@ def _supports(problem: AttentionProblem) -> bool:
 
 
 def _launch(problem: AttentionProblem, kernel: Any) -> None:
-    kernel[_grid("hopper")](**_views(problem, "q", "k", "v", "out"), **problem.arguments("lse", "lse_rest"))
+    kernel[grid("hopper")](**_views(problem, "q", "k", "v", "out"), **problem.arguments("lse", "lse_rest"))
 
 
-def _dkv_name(space: Space) -> str:
+def dkv_name(space: Space) -> str:
     return "wide_hopper" if space.width > 128 else "dkv_hopper"
 
 
@@ -132,7 +141,7 @@ def _after_dkv(name: str, space: Space) -> Any:
 
 def _backward_kernels(problem: AttentionProblem) -> list[Any]:
     space = Space.of(problem)
-    dq, dkv = _tuned("dq_hopper", space), _tuned(_dkv_name(space), space)
+    dq, dkv = _tuned("dq_hopper", space), _tuned(dkv_name(space), space)
     return [*plain.backward_kernels(problem, dq, dkv), _after_dkv("dkv_from_parts", space)]
 
 
@@ -144,18 +153,18 @@ def _unordered_kernels(problem: AttentionProblem) -> list[Any]:
 
 def _launch_dkv(problem: AttentionProblem, dkv: Any, from_parts: Any, terms: Buffer, **dq: Any) -> None:
     space, views = Space.of(problem), _views(problem, "q", "k", "v", "dout", "dk", "dv")
-    chosen = dkv[_grid(_dkv_name(space))](**views, **problem.arguments(), terms=View.of(terms), **dq)
+    chosen = dkv[grid(dkv_name(space))](**views, **problem.arguments(), terms=View.of(terms), **dq)
     if (parts := chosen.get("PARTS", 1)) > 1:
         keys, gradients = 2048 // space.width, (problem.tensors[name].operand() for name in ("dk", "dv"))
-        grid = (problem.groups * ceil_div(problem.keys, keys),)
-        from_parts[grid](chosen["dk"].base, chosen["dv"].base, *gradients, problem.shape, keys, parts)
+        programs = problem.groups * ceil_div(problem.keys, keys)
+        from_parts[(programs,)](chosen["dk"].base, chosen["dv"].base, *gradients, problem.shape, keys, parts)
 
 
 def _launch_backward(
     problem: AttentionProblem, find_terms: Any, dq: Any, dkv: Any, dmask: Any, from_parts: Any
 ) -> None:
     terms = plain.launch_terms(problem, find_terms)
-    dq[_grid("dq_hopper")](**_views(problem, "q", "k", "v", "dout", "dq"), **problem.arguments(), terms=terms)
+    dq[grid("dq_hopper")](**_views(problem, "q", "k", "v", "dout", "dq"), **problem.arguments(), terms=terms)
     _launch_dkv(problem, dkv, from_parts, terms)
     plain.launch_dmask(problem, dmask, terms)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from triton.language import constexpr
 
 from kgen.autotune import Buffer
+from kgen.dtypes import short_name
 from kgen.primitives.attention.heads import HeadOperand
 from kgen.primitives.tiles import UNIT_STRIDE, VECTOR, tag
 from kgen.strides import broadcast_strides, contiguous_strides
@@ -37,6 +38,18 @@ class Strided(NamedTuple):
         is_aligned = self.is_aligned
         *outer, row, column = (tag(stride, is_aligned or not stride) for stride in self.strides)
         return HeadOperand(self.buffer, tuple(outer), row, UNIT_STRIDE if self.has_dense_rows else column)
+
+
+def column_of(buffer: Buffer, *, broadcasts: bool = False) -> tuple[Buffer, int]:
+    """A tensor of one dimension as a kernel takes it. If it `broadcasts`, a single value serves every index."""
+    stride = 0 if broadcasts and buffer.numel() == 1 else buffer.stride(0)
+    return buffer, tag(stride, aligned=not stride)
+
+
+def column_kind(column: tuple[Buffer, int]) -> str:
+    """All that Triton compiles for."""
+    buffer, stride = column
+    return short_name(buffer.dtype) + ",shifted" * bool(buffer.misalignment) + ",same" * (not stride)
 
 
 def merge_batch(shape: Sequence[int], buffers: Mapping[str, Buffer]) -> tuple[list[int], dict[str, Strided]]:

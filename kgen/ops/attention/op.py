@@ -42,6 +42,7 @@ def attention(
     kv_lengths: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = True,
+    sinks: Tensor | None = None,
 ) -> Any:
     """`torch.nn.functional.scaled_dot_product_attention`, with more options.
 
@@ -52,6 +53,7 @@ def attention(
         kv_lengths: How many keys of each batch entry are valid, as an integer tensor on the same device.
         return_lse: Also return each query's log-sum-exp, in float32.
         deterministic: False lets the backward pass add into the query's gradient in any order, if that is faster.
+        sinks: One score for each query head, which joins every softmax of that head and has no value.
     """
     bias: Any = None
     if type(attn_mask).__name__ == "CausalBias":  # of torch.nn.attention.bias: it stands for a mask, and holds none
@@ -75,11 +77,19 @@ def attention(
     query, key, value, mask, lengths = tensors
     options = gather_options(dropout_p, is_causal, scale, causal_align, window, softcap, uses_tf32(query))
     seed = Attention.draw_seed(query.device) if options.dropout_p else None
-    found = Attention(query, key, value, mask, lengths, seed, options, flag("deterministic", deterministic)).run()
+    sinks = None if sinks is None else dense("sinks", sinks, query)
+    found = Attention(
+        query, key, value, mask, lengths, seed, options, flag("deterministic", deterministic), sinks
+    ).run()
     out, lse = found["out"], found["lse"]
     if leading is not None:
         out, lse = out.view(*leading, *out.shape[-2:]), lse.view(*leading, lse.shape[-1])
     return (out, lse) if return_lse else out
+
+
+def summed_shares(shares: Tensor, sinks: Any) -> Tensor:
+    """The sinks' gradient, from each query's share of it: [..., heads, queries]."""
+    return shares.sum([*range(shares.ndim - 2), -1]).to(sinks.dtype)
 
 
 class _Inputs(BuiltIn):
@@ -105,6 +115,7 @@ class _Inputs(BuiltIn):
 class Attention(_Inputs, name="attention"):
     # Not one of the Options, which lie in the middle of the backward op's schema. That may only grow at its end.
     deterministic: bool = True
+    sinks: Tensor | None = None
 
     # The first variant may run unchecked, as under torch's deterministic flag. Gluon is young, and must earn that.
     variants = [SPLIT, HOPPER, ONE_TILE, ONLINE] if GLUON_HAS_RUN else [SPLIT, ONE_TILE, ONLINE, HOPPER]
@@ -123,17 +134,19 @@ class Attention(_Inputs, name="attention"):
         return describe_attention(self, {"out": out}, {"lse": lse, "lse_rest": lse_rest})
 
     def saves(self) -> list[str]:
-        return ["query", "key", "value", "mask", "lengths", "seed", *self.returns]
+        return ["query", "key", "value", "mask", "lengths", "seed", "sinks", *self.returns]
 
     def backward(self, outputs: Named, grads: Named, needed: Collection[str]) -> Named:
         dout = torch.zeros_like(outputs["out"]) if grads["out"] is None else with_dense_rows(grads["out"])
         dlse = None if grads["lse"] is None else grads["lse"].contiguous()
         found = self._backward_call(outputs, dout, dlse, wants_dmask="mask" in needed).run()
-        return {"query": found["dq"], "key": found["dk"], "value": found["dv"], "mask": found["dmask"]}
+        gradients = {"query": found["dq"], "key": found["dk"], "value": found["dv"], "mask": found["dmask"]}
+        return gradients | ({"sinks": summed_shares(found["dsinks"], self.sinks)} if "sinks" in needed else {})
 
     def _backward_call(self, outputs: Named, dout: Any, dlse: Any, *, wants_dmask: bool) -> "AttentionBackward":
-        *inputs, deterministic = self
-        return AttentionBackward(*inputs, dout, dlse, **outputs, wants_dmask=wants_dmask, deterministic=deterministic)
+        *inputs, deterministic, sinks = self
+        last = {"wants_dmask": wants_dmask, "deterministic": deterministic, "sinks": sinks}
+        return AttentionBackward(*inputs, dout, dlse, **outputs, **last)
 
     def reference(self) -> Any:
         return references.forward(self)
@@ -158,6 +171,7 @@ class Attention(_Inputs, name="attention"):
         kv_lengths: bool = False,
         deterministic: bool = True,
         layout: str = "contiguous",
+        sinks: bool = False,
     ) -> Self:
         """`mask` is "additive" or "boolean", and is shared by the heads. With `mask_per_key`, by the queries too."""
         if mask not in (None, "additive", "boolean"):
@@ -180,6 +194,7 @@ class Attention(_Inputs, name="attention"):
             seed=Buffer((), torch.int64) if options.dropout_p else None,
             options=options,
             deterministic=flag("deterministic", deterministic),
+            sinks=Buffer(query[1:2], torch.float32) if flag("sinks", sinks) else None,
         )
 
 
@@ -199,22 +214,24 @@ class AttentionBackward(_Inputs, name="attention.backward"):
     lse_rest: Tensor | None
     wants_dmask: bool
     deterministic: bool = True
+    sinks: Tensor | None = None
 
     variants = [HOPPER_BACKWARD, ONLINE_BACKWARD] if GLUON_HAS_RUN else [ONLINE_BACKWARD, HOPPER_BACKWARD]
     variants += [SLICED_BACKWARD, UNORDERED_BACKWARD]
-    returns = "dq", "dk", "dv", "dmask"
+    returns = "dq", "dk", "dv", "dmask", "dsinks"
     workloads = workloads.BACKWARD
     backward = Definition.backward_by_reference
 
     def outputs(self) -> list[Buffer | None]:
-        """The mask's gradient has all the keys, even where the mask broadcasts along them."""
+        """The mask's gradient has all the keys, even where the mask broadcasts along them. `dsinks` is by query."""
         mask = self.mask if self.wants_dmask else None
         dmask = None if mask is None else Buffer((*mask.shape[:-1], self.key.shape[-2]), mask.dtype)
-        return [*(laid_out_as(tensor, tensor.shape) for tensor in (self.query, self.key, self.value)), dmask]
+        dsinks = None if self.sinks is None else Buffer(self.lse.shape, torch.float32)
+        return [*(laid_out_as(tensor, tensor.shape) for tensor in (self.query, self.key, self.value)), dmask, dsinks]
 
-    def describe(self, dq: Buffer, dk: Buffer, dv: Buffer, dmask: Buffer | None) -> Problem:
+    def describe(self, dq: Buffer, dk: Buffer, dv: Buffer, dmask: Buffer | None, dsinks: Buffer | None) -> Problem:
         heads = {"out": self.out, "dout": self.dout, "dq": dq, "dk": dk, "dv": dv}
-        others = {"dlse": self.dlse, "lse": self.lse, "lse_rest": self.lse_rest, "dmask": dmask}
+        others = {"dlse": self.dlse, "lse": self.lse, "lse_rest": self.lse_rest, "dmask": dmask, "dsinks": dsinks}
         words = [name for name in ("dlse", "dmask") if others[name] is not None]
         # Under torch's flag the first candidate that loads runs, so an unordered one must not be on offer at all.
         deterministic = self.deterministic or torch.are_deterministic_algorithms_enabled()
@@ -231,11 +248,12 @@ class AttentionBackward(_Inputs, name="attention.backward"):
 
     def sample(self, *gradients: Any) -> Any:
         # A mask's gradient is a sum over heads, so it needs them all.
-        for args, (dq, dk, dv, dmask), region in checking.corners(
+        for args, (dq, dk, dv, dmask, dsinks), region in checking.corners(
             self, gradients, whole_batch=gradients[3] is not None
         ):
             pieces = [dq[..., region.queries, :], dk[..., region.keys, :], dv[..., region.keys, :]]
-            yield _BackwardPart(*args, region), [*pieces, None if dmask is None else dmask[..., region.keys]]
+            pieces.append(None if dmask is None else dmask[..., region.keys])
+            yield _BackwardPart(*args, region), [*pieces, None if dsinks is None else dsinks[..., region.queries]]
 
     @classmethod
     def from_workload(cls, workload: Workload, **options: Any) -> Self:

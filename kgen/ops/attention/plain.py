@@ -90,10 +90,15 @@ def terms_for(problem: AttentionProblem) -> Buffer:
     return Buffer((problem.groups * problem.group, 1, TERMS.value, pitch), torch.float32)
 
 
+def term_rows(problem: AttentionProblem) -> int:
+    """The queries for one program."""
+    return min(TERM_ROWS.value, 4096 // Space.of(problem).width)
+
+
 def launch_terms(problem: AttentionProblem, kernel: Any) -> Buffer:
-    terms, rows = terms_for(problem), min(128, 4096 // Space.of(problem).width)
+    terms, rows = terms_for(problem), term_rows(problem)
     kernel[(terms.shape[0] * terms.shape[-1] // rows,)](
-        **problem.arguments("dout", "dlse", "out", "lse", "lse_rest"), terms=terms, ROWS=rows
+        **problem.arguments("dout", "dlse", "out", "lse", "lse_rest", "dsinks"), terms=terms, ROWS=rows
     )
     return terms
 

@@ -11,7 +11,7 @@ from triton.language import constexpr
 from kgen.autotune import Buffer, Problem
 from kgen.dtypes import short_name
 from kgen.ops.arguments import check_float
-from kgen.ops.attention.layout import Strided, merge_batch
+from kgen.ops.attention.layout import Strided, column_kind, column_of, merge_batch
 from kgen.ops.attention.options import LONGEST, SMALLEST, Options
 from kgen.primitives.attention.band import Lengths
 from kgen.primitives.attention.dropout import DRAW_BITS, Dropout
@@ -19,7 +19,7 @@ from kgen.primitives.attention.heads import Sizes
 from kgen.primitives.attention.scores import Rules
 from kgen.primitives.tiles import tag, untag
 
-LARGEST_HEAD = 256
+LARGEST_HEADS = {torch.float16: 512, torch.bfloat16: 512, torch.float32: 256}
 # Past these the winner no longer changes, and a longer input should not wait for tuning.
 MOST_GROUPS, MOST_QUERIES, MOST_KEYS, FEWEST_KEYS = 1024, 8192, 32768, 32
 
@@ -56,6 +56,13 @@ class AttentionProblem(Problem):
         return found | {"sizes": self.shape, "rules": self.rules}
 
 
+def check_head_sizes(query: Buffer, value: Buffer) -> None:
+    largest, dtype = LARGEST_HEADS[query.dtype], short_name(query.dtype)
+    for name, size in ("query", query.shape[-1]), ("value", value.shape[-1]):
+        if size > largest:
+            raise ValueError(f"attention takes head sizes up to {largest} in {dtype}, and the {name}'s is {size}")
+
+
 def _check(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, lengths: Buffer | None) -> None:
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(f"query, key and value must have one dtype, not {query.dtype}, {key.dtype} and {value.dtype}")
@@ -64,9 +71,7 @@ def _check(query: Buffer, key: Buffer, value: Buffer, mask: Buffer | None, lengt
         raise TypeError(f"attn_mask must be boolean, float32 or the query's {query.dtype}, not {mask.dtype}")
     if lengths is not None and lengths.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"kv_lengths must be int32 or int64, not {lengths.dtype}")
-    for name, buffer in ("query", query), ("value", value):
-        if buffer.shape[-1] > LARGEST_HEAD:
-            raise ValueError(f"attention takes head sizes up to {LARGEST_HEAD}, and the {name}'s is {buffer.shape[-1]}")
+    check_head_sizes(query, value)
     if (longest := max(key.shape[-2], query.shape[-2] * query.shape[-3] // max(key.shape[-3], 1))) > LONGEST:
         raise ValueError(f"attention takes up to {LONGEST} keys, or queries for each key head, not {longest}")
 
@@ -75,7 +80,7 @@ def describe_attention(
     call: Any, per_head: Mapping[str, Any], others: Mapping[str, Any], *words: str, deterministic: bool = True
 ) -> AttentionProblem:
     """`per_head` has the further tensors that are [*batch, heads, rows, columns]. `words` end the layout."""
-    query, key, value, mask, lengths, seed, options, *_ = call
+    query, key, value, mask, lengths, _, options, *_ = call
     _check(query, key, value, mask, lengths)
     buffers = {"q": query, "k": key, "v": value, **per_head}
     (heads, queries, head_size), (kv_heads, keys, value_size) = query.shape[-3:], value.shape[-3:]
@@ -88,22 +93,10 @@ def describe_attention(
     batch, tensors = merge_batch(query.shape, buffers)
     strided_mask, strided_lengths = tensors.pop("mask", None), tensors.pop("lengths", None)
 
-    scale = options.scale_for(head_size)
-    is_additive = mask is not None and mask.dtype.is_floating_point
-    unscaled = query.dtype != torch.float32 and scale >= SMALLEST and not is_additive and options.softcap is None
-    rules = Rules(
-        scale=scale,
-        softcap=options.softcap,
+    rules = rules_of(call, heads, is_additive=mask is not None and mask.dtype.is_floating_point)._replace(
         mask=strided_mask and strided_mask.operand(),
-        left=None if options.left is None else tag(options.left),
-        right=None if options.right is None else tag(options.right),
         lengths=strided_lengths and Lengths(lengths, strided_lengths.operand().strides[:-1]),
-        dropout=seed and Dropout(seed, tag(dropout_threshold(options)), options.boost),
-        BOTTOM_RIGHT=constexpr(options.bottom_right),
         MASK_PER_KEY=constexpr(strided_mask is not None and _serves_a_group(strided_mask, group)),
-        UNSCALED=constexpr(unscaled),
-        EXACT=constexpr(query.dtype == torch.float32),
-        TF32=constexpr(options.tf32),
     )
     tagged_keys = tag(keys, aligned=strided_mask is not None and strided_mask.is_aligned)
     counts = tuple(map(tag, batch)), tag(kv_heads), tag(groups), tag(queries), tagged_keys
@@ -115,12 +108,35 @@ def describe_attention(
     return AttentionProblem(
         dtype=query.dtype,
         sizes=sizes,
-        layout=" ".join([_layout(shape, rules, tensors, strided_mask), *words, *["unordered"] * (not deterministic)]),
+        layout=" ".join([layout_of(shape, rules, tensors, strided_mask), *words, *["unordered"] * (not deterministic)]),
         tensors=tensors,
         others=others,
         shape=shape,
         rules=rules,
         deterministic=deterministic,
+    )
+
+
+def rules_of(call: Any, heads: int, *, is_additive: bool = False) -> Rules:
+    """From the call's options, seed and sinks."""
+    query, options, sinks = call.query, call.options, call.sinks
+    if sinks is not None and sinks.shape != (heads,):
+        raise ValueError(f"sinks must have one score for each of the {heads} query heads, not {list(sinks.shape)}")
+    if sinks is not None:
+        check_float("sinks", sinks.dtype)
+    scale = options.scale_for(query.shape[-1])
+    unscaled = query.dtype != torch.float32 and scale >= SMALLEST and not is_additive and options.softcap is None
+    return Rules(
+        scale=scale,
+        softcap=options.softcap,
+        left=None if options.left is None else tag(options.left),
+        right=None if options.right is None else tag(options.right),
+        dropout=call.seed and Dropout(call.seed, tag(dropout_threshold(options)), options.boost),
+        BOTTOM_RIGHT=constexpr(options.bottom_right),
+        UNSCALED=constexpr(unscaled),
+        EXACT=constexpr(query.dtype == torch.float32),
+        TF32=constexpr(options.tf32),
+        sinks=sinks and column_of(sinks),
     )
 
 
@@ -133,7 +149,7 @@ def _serves_a_group(mask: Strided, group: int) -> bool:
     return row_stride == 0 and (head_stride == 0 or group == 1)
 
 
-def _layout(shape: Sizes, rules: Rules, tensors: Mapping[str, Strided], mask: Strided | None) -> str:
+def layout_of(shape: Sizes, rules: Rules, tensors: Mapping[str, Strided], mask: Strided | None) -> str:
     """All that changes the compiled kernels. In `strides`, each tensor's rows are aligned, unaligned or strided."""
     kinds, head, value_head = "".join(one.kind for one in tensors.values()), shape.HEAD.value, shape.VALUE_HEAD.value
     words = {
@@ -152,6 +168,8 @@ def _layout(shape: Sizes, rules: Rules, tensors: Mapping[str, Strided], mask: St
     }
     if rules.lengths is not None:
         words[f"lengths={short_name(rules.lengths.ptr.dtype)}"] = True
+    if rules.sinks is not None:
+        words[f"sinks={column_kind(rules.sinks)}"] = True
     if mask is not None:
         extent = "keys" if rules.MASK_PER_KEY.value else "scores"
         words[f"mask={short_name(mask.buffer.dtype)},{extent},{mask.kind}"] = True

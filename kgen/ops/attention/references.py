@@ -23,6 +23,8 @@ class Region(NamedTuple):
     first_head: int = 0
     queries: slice = ALL
     keys: slice = ALL
+    first_token: int = 0
+    """Of a sequence that was cut out of a packed batch."""
 
 
 WHOLE = Region()
@@ -42,7 +44,8 @@ class _Tile:
         seen = is_seen(
             i, j, queries, keys if lengths is None else lengths.clamp(0, keys)[..., None, None, None], options
         )
-        self.kept = None if seed is None else _kept(i, j, query.shape[:-2], region.first_head, seed, options)
+        token = i + region.first_token
+        self.kept = None if seed is None else _kept(token, j, query.shape[:-2], region.first_head, seed, options)
 
         unseen = ~seen.any(-2)[..., None]
         self.q = query[..., region.queries, :]
@@ -98,7 +101,11 @@ def weigh(scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def forward(call: Any, region: Region = WHOLE) -> tuple[Tensor, Tensor, Tensor | None]:
     tile = _Tile(call, region._replace(keys=ALL))
-    weights, divisor, lse, rest = weigh(tile.scores)
+    scores, keys = tile.scores, tile.scores.shape[-1]
+    if call.sinks is not None:
+        scores = torch.cat([scores, call.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    weights, divisor, lse, rest = weigh(scores)
+    weights = weights[..., :keys]
     out = (tile.product(tile.dropped(weights), tile.v) / divisor).to(call.query.dtype)
     return out, lse, rest if call.mask is not None and call.mask.is_floating_point() else None
 
@@ -124,7 +131,11 @@ def backward(call: Any, region: Region = WHOLE) -> tuple[Tensor | None, ...]:
     dmask = (
         ds.sum_to_size(*mask.shape[:-1], ds.shape[-1]).to(mask.dtype) if call.wants_dmask and mask is not None else None
     )
-    return *(gradient.to(call.query.dtype) for gradient in (dq, dk, dv)), dmask
+    dsinks = None
+    if call.sinks is not None:
+        dsinks = -(call.sinks.to(lse.dtype)[:, None] - shift - (0 if lse_rest is None else lse_rest)).exp() * delta
+        dsinks = dsinks if region.queries == ALL else dsinks[..., region.queries]
+    return *(gradient.to(call.query.dtype) for gradient in (dq, dk, dv)), dmask, dsinks
 
 
 def is_seen(i: Tensor, j: Tensor, queries: int, length: Tensor | int, options: Options) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from kgen.primitives.attention.heads import query_count
 from kgen.primitives.tiles import offset, untag
 
 
@@ -18,15 +19,16 @@ class Band(NamedTuple):
     length: Any
     shift: Any
     """Query i has its diagonal at key i + shift."""
+    queries: Any
 
 
 @triton.jit
 def band_of(group, sizes, rules):
-    length = untag(sizes.keys)
+    length, queries = untag(sizes.keys) if sizes.work is None else group.sequence.length, query_count(group, sizes)
     if rules.lengths is not None:
         given = tl.load(rules.lengths.ptr + offset(group.batch, rules.lengths.strides))
         length = tl.minimum(tl.maximum(given, 0), length).to(tl.int32)
-    return Band(length, length - untag(sizes.queries) if rules.BOTTOM_RIGHT else length * 0)
+    return Band(length, length - queries if rules.BOTTOM_RIGHT else length * 0, queries)
 
 
 @triton.jit
@@ -41,14 +43,15 @@ def keys_seen(band, first_query, end_query, rules):
 
 
 @triton.jit
-def queries_seeing(band, first_key, end_key, sizes, rules):
+def queries_seeing(band, first_key, end_key, rules):
     """The range of queries that see any of these keys."""
-    first, end = band.length * 0, tl.where(first_key < band.length, untag(sizes.queries), 0)
+    first, end = band.length * 0, tl.where(first_key < band.length, band.queries, 0)
     if rules.right is not None:
         first = tl.maximum(first_key - band.shift - untag(rules.right), 0)
     if rules.left is not None:
         end = tl.minimum(end_key - band.shift + untag(rules.left), end)
-    return first, tl.maximum(first, end)
+    # An empty range inside a tile would still bring that tile in.
+    return tl.where(first < end, first, 0), tl.where(first < end, end, 0)
 
 
 @triton.jit

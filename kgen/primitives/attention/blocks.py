@@ -1,6 +1,10 @@
 """The blocks of queries or keys that a Hopper program works through. TMA coordinates are [batch, head, row, column].
 
 A *block* is CONSUMER_ROWS rows for each consumer. It stays in shared memory while *tiles* of the other side stream by.
+
+The descriptors of a packed batch are *ragged*: they let the TMA unit, which reads zeros past a tensor's end and drops
+what is stored there, do the same at the end of each sequence. Such a descriptor has FAR rows, and a sequence is placed
+so that it ends with the last of them. Two further dimensions, in place of the batch, bring the address back.
 """
 
 from typing import Any, NamedTuple
@@ -8,8 +12,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kgen.primitives.attention import heads, hopper, scheduler
+from kgen.primitives.attention import heads, hopper, scheduler, work
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
+from kgen.primitives.attention.heads import FAR, slab_rows
 from kgen.primitives.attention.hopper import CONSUMER_ROWS
 from kgen.primitives.tiles import untag
 
@@ -26,35 +31,56 @@ class ScheduledBlock(NamedTuple):
 
 
 @gluon.jit
+def _block_count(rows, sizes, BLOCK: gl.constexpr):
+    """For each head."""
+    return gl.cdiv(untag(rows), BLOCK) if sizes.work is None else work.item_count(sizes.work)
+
+
+@gluon.jit
+def _group_and_rank(number, rank, sizes):
+    """In a packed batch the scheduler ranks the blocks of all sequences together. This is the rank in its own."""
+    if sizes.work is None:
+        group = heads.group_of(number, sizes)
+    else:
+        item = work.item_at(sizes.work, rank)
+        group, rank = heads.group_in(item.sequence, number), item.block
+    return group, rank
+
+
+@gluon.jit
 def query_iterations(sizes, CONSUMERS: gl.constexpr):
     head_count = untag(sizes.groups) * sizes.GROUP
-    return scheduler.iterations(head_count, gl.cdiv(untag(sizes.queries), CONSUMERS * CONSUMER_ROWS))
+    return scheduler.iterations(head_count, _block_count(sizes.queries, sizes, CONSUMERS * CONSUMER_ROWS))
 
 
 @gluon.jit
 def query_block(iteration, section, sizes, rules, CONSUMERS: gl.constexpr, KEYS: gl.constexpr):
-    """Its tiles start at the first key seen, so none before that is read. It has one tile even if it sees no key."""
-    count = gl.cdiv(untag(sizes.queries), CONSUMERS * CONSUMER_ROWS)
+    """Its tiles start at the first key seen, or at the start of its slab. It has one tile even if it sees no key."""
+    ROWS: gl.constexpr = CONSUMERS * CONSUMER_ROWS
+    count = _block_count(sizes.queries, sizes, ROWS)
     head, rank = scheduler.assignment(iteration, untag(sizes.groups) * sizes.GROUP, count, section)
-    group, start = heads.group_of(head // sizes.GROUP, sizes), (count - 1 - rank) * (CONSUMERS * CONSUMER_ROWS)
+    group, rank = _group_and_rank(head // sizes.GROUP, rank, sizes)
     band = band_of(group, sizes, rules)
-    first, end = keys_seen(band, start, gl.minimum(start + CONSUMERS * CONSUMER_ROWS, untag(sizes.queries)), rules)
+    start = (gl.cdiv(band.queries, ROWS) - 1 - rank) * ROWS
+    first, end = keys_seen(band, start, gl.minimum(start + ROWS, band.queries), rules)
+    if sizes.pages is not None:
+        first -= first % slab_rows(sizes.PAGE, KEYS)
     return ScheduledBlock(group, head % sizes.GROUP, start, band, first, gl.maximum(gl.cdiv(end - first, KEYS), 1))
 
 
 @gluon.jit
 def key_iterations(sizes, SLICES: gl.constexpr, PARTS: gl.constexpr):
-    return scheduler.iterations(untag(sizes.groups) * PARTS, gl.cdiv(untag(sizes.keys), SLICES * CONSUMER_ROWS))
+    return scheduler.iterations(untag(sizes.groups) * PARTS, _block_count(sizes.keys, sizes, SLICES * CONSUMER_ROWS))
 
 
 @gluon.jit
 def key_block(iteration, section, sizes, rules, SLICES: gl.constexpr, ROWS: gl.constexpr, PARTS: gl.constexpr):
     """To make more blocks, a group's heads may be cut into PARTS. `tiles` counts those of all the part's heads."""
-    count = gl.cdiv(untag(sizes.keys), SLICES * CONSUMER_ROWS)
+    count = _block_count(sizes.keys, sizes, SLICES * CONSUMER_ROWS)
     number, rank = scheduler.assignment(iteration, untag(sizes.groups) * PARTS, count, section)
-    group, start = heads.group_of(number // PARTS, sizes), rank * (SLICES * CONSUMER_ROWS)
-    band = band_of(group, sizes, rules)
-    first, end = queries_seeing(band, start, start + SLICES * CONSUMER_ROWS, sizes, rules)
+    group, rank = _group_and_rank(number // PARTS, rank, sizes)
+    band, start = band_of(group, sizes, rules), rank * (SLICES * CONSUMER_ROWS)
+    first, end = queries_seeing(band, start, start + SLICES * CONSUMER_ROWS, rules)
     tiles = (gl.cdiv(end, ROWS) - first // ROWS) * (sizes.GROUP // PARTS)
     return ScheduledBlock(group, number % PARTS, start, band, first // ROWS * ROWS, tiles)
 
@@ -72,18 +98,63 @@ def query_tile(block, iteration, tile, sizes, ROWS: gl.constexpr, PARTS: gl.cons
 
 
 @gluon.jit
+def _ragged(first, count, head, row):
+    return FAR, first + count, head, FAR - count + row, 0
+
+
+@gluon.jit
 def of_key_gradients(block, key, PARTS: gl.constexpr):
-    return block.group.batch[0], block.group.kv_head * PARTS + block.member, key, 0
+    group, head = block.group, block.group.kv_head * PARTS + block.member
+    if len(group.sequence):
+        place = _ragged(group.sequence.first_key, group.sequence.keys, head, key)
+    else:
+        place = group.batch[0], head, key, 0
+    return place
 
 
 @gluon.jit
 def of_queries(group, member, query, sizes):
-    return group.batch[0], group.kv_head * sizes.GROUP + member, query, 0
+    head = group.kv_head * sizes.GROUP + member
+    if len(group.sequence):
+        place = _ragged(group.sequence.first_query, group.sequence.queries, head, query)
+    else:
+        place = group.batch[0], head, query, 0
+    return place
 
 
 @gluon.jit
 def of_keys(group, key):
-    return group.batch[0], group.kv_head, key, 0
+    if len(group.sequence):
+        place = _ragged(group.sequence.first_key, group.sequence.length, group.kv_head, key)
+    else:
+        place = group.batch[0], group.kv_head, key, 0
+    return place
+
+
+@gluon.jit
+def key_pipeline(
+    descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr, KEYS: gl.constexpr, SIZE: gl.constexpr, sizes
+):
+    if sizes.pages is None:
+        pipe = hopper.pipeline_for([descriptor], STAGES, CONSUMERS)
+    else:
+        pipe = hopper.pipeline_of_slabs(descriptor, KEYS, heads.padded(SIZE), STAGES, CONSUMERS)
+    return pipe
+
+
+@gluon.jit
+def produce_keys(pipe, step, descriptor, block, start, sizes):
+    if sizes.pages is None:
+        hopper.produce(pipe, step, [descriptor], [of_keys(block.group, start)])
+    else:
+        KEYS: gl.constexpr = pipe.buffers[0].shape[-2]
+        ROWS: gl.constexpr = slab_rows(sizes.PAGE, KEYS)
+        places = ()
+        for slab in gl.static_range(KEYS // ROWS):
+            key = start + slab * ROWS
+            page = heads.page_of(block.group.sequence, key, key < block.band.length, sizes)
+            places += ((page, block.group.kv_head, key % sizes.PAGE),)
+        hopper.produce_slabs(pipe, step, descriptor, places)
 
 
 @gluon.jit
@@ -111,10 +182,10 @@ def consumer_tiles(block, rows, rules, CONSUMERS: gl.constexpr, KEYS: gl.constex
 
 
 @gluon.jit
-def wait_for_keys(pipe, step, start, band, rules):
-    """Tiles of K or V, with zeros past the batch entry's length."""
+def wait_for_keys(pipe, step, start, band, sizes, rules):
+    """Tiles of K or V, with zeros past the length."""
     tiles = hopper.wait_for(pipe, step)
-    if rules.lengths is not None:
+    if rules.lengths is not None or sizes.pages is not None:
         for i in gl.static_range(len(tiles)):
             hopper.zero_rows_from(tiles[i], band.length - start)
     return tiles

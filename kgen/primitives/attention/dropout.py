@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from kgen.primitives.attention.heads import token_of
 from kgen.primitives.tiles import untag
 
 # Chris Wellons's "lowbias32" multipliers.
@@ -36,7 +37,7 @@ def dropped(tile, rows, key, rules):
     """The tile with zeros where it is dropped. `boosted` applies the 1 / (1 - p), once, to a sum of such tiles."""
     if rules.dropout is not None:
         seed = tl.load(rules.dropout.seed)
-        of_row = _mix(_mix(rows.head_number.to(tl.uint32) ^ seed.to(tl.uint32)) + rows.query.to(tl.uint32))
+        of_row = _mix(_mix(rows.head_number.to(tl.uint32) ^ seed.to(tl.uint32)) + token_of(rows).to(tl.uint32))
         of_key = _mix(key.to(tl.uint32) + (seed >> 32).to(tl.uint32))
         # Both are well mixed already. What is left to do for each element is to hide that they were xored.
         x = (of_row ^ of_key) * FIRST

@@ -1,6 +1,10 @@
 """Addresses the rows of attention heads. Integers arrive tagged, as in kgen.primitives.tiles.
 
 A *group* is the query heads that share one key head. Groups and heads are numbered through the whole batch.
+
+A packed batch is a batch of one, whose rows are the tokens of all its sequences. A group then also has a sequence, and
+its queries and keys count from that sequence's start. A paged cache is a batch of pages. Only this module, and
+kgen.primitives.attention.blocks for the TMA unit, turn a query or a key into an address.
 """
 
 from typing import Any, NamedTuple
@@ -8,8 +12,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from kgen.primitives.attention import work
 from kgen.primitives.rounding import narrowed
 from kgen.primitives.tiles import offset, unravel, untag
+
+FAR = tl.constexpr(1 << 30)
+"""The rows of a ragged descriptor: see kgen.primitives.attention.blocks."""
 
 
 class Sizes(NamedTuple):
@@ -24,6 +32,20 @@ class Sizes(NamedTuple):
     GROUP: Any
     HEAD: Any
     VALUE_HEAD: Any
+    work: Any = None
+    """The WorkList of a packed batch."""
+    pages: Any = None
+    PAGE: Any = None
+    """The keys in a page. It is not in Pages, since Triton 3.6 loses a constexpr in a nested tuple."""
+
+
+class Pages(NamedTuple):
+    """The table of a paged cache, which has a row for each sequence."""
+
+    table: Any
+    row_stride: Any
+    column_stride: Any
+    count: Any
 
 
 class HeadOperand(NamedTuple):
@@ -40,6 +62,8 @@ class Group(NamedTuple):
     number: Any
     batch: Any
     kv_head: Any
+    sequence: Any
+    """In a packed batch, a kgen.primitives.attention.work.Sequence. Otherwise ()."""
 
 
 class QueryRows(NamedTuple):
@@ -61,33 +85,96 @@ def padded(size):
     return max(16, 1 << (size - 1).bit_length())
 
 
+@triton.constexpr_function
+def slab_rows(page_size, keys):
+    """The TMA unit loads a paged tile in *slabs*: so many keys, which lie in one page, by 64 columns at most."""
+    return min(page_size & -page_size, keys)
+
+
 @triton.jit
 def group_of(number, sizes):
     kv_heads = untag(sizes.kv_heads)
-    return Group(number, unravel(number // kv_heads, sizes.batch), number % kv_heads)
+    return Group(number, unravel(number // kv_heads, sizes.batch), number % kv_heads, ())
+
+
+@triton.jit
+def group_in(sequence, kv_head):
+    return Group(kv_head, (kv_head * 0,), kv_head, sequence)
+
+
+@triton.jit
+def query_count(group, sizes):
+    return untag(sizes.queries) if sizes.work is None else group.sequence.queries
+
+
+@triton.jit
+def key_count(group, sizes):
+    return untag(sizes.keys) if sizes.work is None else group.sequence.keys
+
+
+@triton.jit
+def token_of(rows):
+    """The queries' rows in their tensor."""
+    return rows.query + rows.group.sequence.first_query if len(rows.group.sequence) else rows.query
 
 
 @triton.jit
 def rows_of(group, member, query, first, end, sizes):
-    queries = untag(sizes.queries)
+    queries = query_count(group, sizes)
     head, head_number = group.kv_head * sizes.GROUP + member, group.number.to(tl.int64) * sizes.GROUP + member
     return QueryRows(group, head, head_number, query, query < queries, first, tl.minimum(end, queries))
 
 
 @triton.jit
-def packed_rows(block, sizes, ROWS: tl.constexpr):
-    """A tile takes each query from every head of a group, so that they read K and V once between them."""
-    blocks = tl.cdiv(untag(sizes.queries) * sizes.GROUP, ROWS)
-    start = (blocks - 1 - block % blocks) * ROWS  # late queries see the most keys, so they start first
+def listed_block(number, sizes):
+    """The group and the item of a packed batch's block. Neighbouring blocks differ in their head, as memory does."""
+    item = work.item_at(sizes.work, number // untag(sizes.kv_heads))
+    return group_in(item.sequence, number % untag(sizes.kv_heads)), item
+
+
+@triton.jit
+def key_block(number, sizes, KEYS: tl.constexpr):
+    """The group of a block of keys, and its first key."""
+    if sizes.work is None:
+        blocks = tl.cdiv(untag(sizes.keys), KEYS)
+        group, rank = group_of(number // blocks, sizes), number % blocks
+    else:
+        group, item = listed_block(number, sizes)
+        rank = item.block
+    return group, rank * KEYS
+
+
+@triton.jit
+def query_block(number, sizes, ROWS: tl.constexpr):
+    if sizes.work is None:
+        blocks = tl.cdiv(untag(sizes.queries) * sizes.GROUP, ROWS)
+        group, rank = group_of(number // blocks, sizes), number % blocks
+    else:
+        group, item = listed_block(number, sizes)
+        rank = item.block
+    return rows_in_block(group, rank, sizes, ROWS)
+
+
+@triton.jit
+def block_start(group, rank, sizes, ROWS: tl.constexpr):
+    """Late queries see the most keys, so they have the lowest rank, and start first."""
+    blocks = tl.cdiv(query_count(group, sizes) * sizes.GROUP, ROWS)
+    return (blocks - 1 - rank if sizes.work is None else tl.maximum(blocks - 1 - rank, 0)) * ROWS
+
+
+@triton.jit
+def rows_in_block(group, rank, sizes, ROWS: tl.constexpr):
+    """A block takes each query from every head of a group, so that they read K and V once between them."""
+    start = block_start(group, rank, sizes, ROWS)
     row = start + tl.arange(0, ROWS)[:, None]
     member = row % sizes.GROUP if sizes.GROUP > 1 else start * 0
     first, end = start // sizes.GROUP, tl.cdiv(start + ROWS, sizes.GROUP)
-    return rows_of(group_of(block // blocks, sizes), member, row // sizes.GROUP, first, end, sizes)
+    return rows_of(group, member, row // sizes.GROUP, first, end, sizes)
 
 
 @triton.jit
 def row_number(rows, sizes):
-    return rows.head_number * untag(sizes.queries) + rows.query
+    return rows.head_number * untag(sizes.queries) + token_of(rows)
 
 
 @triton.jit
@@ -115,19 +202,38 @@ def store(operand, group, head, row, live, tile, SIZE: tl.constexpr):
 
 @triton.jit
 def load_rows(operand, rows, SIZE: tl.constexpr):
-    return load(operand, rows.group, rows.head, rows.query, rows.live, SIZE)
+    return load(operand, rows.group, rows.head, token_of(rows), rows.live, SIZE)
 
 
 @triton.jit
 def store_rows(operand, rows, tile, SIZE: tl.constexpr):
-    store(operand, rows.group, rows.head, rows.query, rows.live, tile, SIZE)
+    store(operand, rows.group, rows.head, token_of(rows), rows.live, tile, SIZE)
 
 
 @triton.jit
 def load_keys(k, v, group, keys, first, end, sizes, STREAM: tl.constexpr = False):
     """K and V at `keys`. Outside [first, end) they may hold NaN, which a weight of 0 would not cancel."""
-    live = (keys[:, None] >= first) & (keys[:, None] < end)
+    key = keys[:, None]
+    live = (key >= first) & (key < end)
+    if sizes.pages is not None:
+        page = page_of(group.sequence, key, live, sizes)
+        place, row = Group(group.number, (page,), group.kv_head, ()), key % sizes.PAGE
+    else:
+        place, row = group, key if sizes.work is None else key + group.sequence.first_key
     return (
-        load(k, group, group.kv_head, keys[:, None], live, sizes.HEAD, STREAM),
-        load(v, group, group.kv_head, keys[:, None], live, sizes.VALUE_HEAD, STREAM),
+        load(k, place, group.kv_head, row, live, sizes.HEAD, STREAM),
+        load(v, place, group.kv_head, row, live, sizes.VALUE_HEAD, STREAM),
     )
+
+
+@triton.jit
+def page_of(sequence, key, live, sizes):
+    pages = sizes.pages
+    row = pages.table + sequence.number.to(tl.int64) * untag(pages.row_stride)
+    return tl.load(row + (key // sizes.PAGE).to(tl.int64) * untag(pages.column_stride), live, 0).to(tl.int32)
+
+
+@triton.jit
+def store_keys(operand, group, key, tile, sizes, SIZE: tl.constexpr):
+    row = key if sizes.work is None else key + group.sequence.first_key
+    store(operand, group, group.kv_head, row, key < key_count(group, sizes), tile, SIZE)

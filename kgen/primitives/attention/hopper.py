@@ -134,6 +134,15 @@ def pipeline_between(
 
 
 @gluon.jit
+def pipeline_of_slabs(
+    descriptor, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr, CONSUMERS: gl.constexpr
+):
+    """For `produce_slabs`. Its tiles are larger than the descriptor's."""
+    buffers = gl.allocate_shared_memory(descriptor.dtype, [STAGES, 1, 1, ROWS, COLUMNS], descriptor.layout)
+    return _pipeline([buffers], 1, CONSUMERS)
+
+
+@gluon.jit
 def _stage_and_phase(pipe, step):
     step = step.to(gl.uint32)
     return (step % pipe.full.shape[0]).to(gl.int32), (step // pipe.full.shape[0] & 1).to(gl.int32)
@@ -169,6 +178,25 @@ def start_loads(pipe, stage, descriptors, coordinates):
 @gluon.jit
 def produce(pipe, step, descriptors, coordinates):
     start_loads(pipe, acquire(pipe, step), descriptors, coordinates)
+
+
+@gluon.jit
+def produce_slabs(pipe, step, descriptor, places):
+    """Fills a tile from the top down, with the rows at each of these coordinates, which lack their column.
+
+    Shared memory holds a tile as strips of 64 columns, and its swizzle repeats every 8 rows. So each slab of a strip is
+    laid out as a tile of its own.
+    """
+    SLAB: gl.constexpr = descriptor.block_type.shape
+    STRIPS: gl.constexpr = pipe.buffers[0].shape[-1] // SLAB[-1]
+    COUNT: gl.constexpr = pipe.full.shape[0] * STRIPS * len(places)
+    stage = acquire(pipe, step)
+    slabs = pipe.buffers[0]._reinterpret(descriptor.dtype, [COUNT] + SLAB, descriptor.layout)
+    mbarrier.expect(pipe.full.index(stage), descriptor.block_type.nbytes * STRIPS * len(places))
+    for i in gl.static_range(len(places)):
+        for strip in gl.static_range(STRIPS):
+            slab = slabs.index((stage * STRIPS + strip) * len(places) + i)
+            tma_load(descriptor, places[i] + (strip * SLAB[-1],), pipe.full.index(stage), slab)
 
 
 @gluon.jit

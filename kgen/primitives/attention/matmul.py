@@ -30,6 +30,12 @@ def dot(a, b, accumulator, TF32: tl.constexpr, FINE: tl.constexpr = False):
 
 
 @triton.jit
+def widened(tile, DTYPE: tl.constexpr):
+    """A tile of a float8 cache, as the tensor cores take it beside a query. That is exact."""
+    return (tile.to(tl.float32) if INTERPRETING else tile).to(DTYPE) if tile.dtype != DTYPE else tile
+
+
+@triton.jit
 def pieces_of(x):
     """Three bfloat16 tiles that add up to a float32 one, the largest first."""
     high = narrowed(x, tl.bfloat16)

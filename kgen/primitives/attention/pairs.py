@@ -46,7 +46,8 @@ def group_of(block, index, sizes):
     """Past the last sharer this is the last again, whose values are then stored twice."""
     count = untag(sizes.batch[1])
     sharer = tl.minimum(block.sharer + index, count - 1)
-    return Group((block.entry * count + sharer) * untag(sizes.kv_heads) + block.head, (block.entry, sharer), block.head)
+    number = (block.entry * count + sharer) * untag(sizes.kv_heads) + block.head
+    return Group(number, (block.entry, sharer), block.head, ())
 
 
 @triton.jit

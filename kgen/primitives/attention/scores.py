@@ -37,6 +37,19 @@ class Rules(NamedTuple):
     EXACT: Any = OFF
     """For float32, where the hardware's tanh is too coarse."""
     TF32: Any = OFF
+    sinks: Any = None
+    k_scale: Any = None
+    v_scale: Any = None
+    """These three are a number, or a (pointer, stride) with a value for each head."""
+
+
+@triton.jit
+def of_head(values, head):
+    if isinstance(values, float if INTERPRETING else tl.tensor):
+        value = values
+    else:
+        value = tl.load(values[0] + head.to(tl.int64) * untag(values[1])).to(tl.float32)
+    return value
 
 
 @triton.jit

@@ -19,6 +19,7 @@ import triton.language as tl
 
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.heads import padded, row_number
+from kgen.primitives.attention.scores import of_head
 from kgen.primitives.online_softmax import FLOAT32_MAX, LOG2_E
 from kgen.primitives.tiles import untag
 
@@ -74,6 +75,34 @@ def normaliser(row_sum, rules):
 
 
 @triton.jit
+def finish(row_max, row_sum, rows, rules):
+    """The factor that makes the output of acc, and then row_max and row_sum. A sink is one more score, of no value."""
+    if rules.sinks is None:
+        factor = normaliser(row_sum, rules)
+    else:
+        sink, old_max = _sink(rows, rules), row_max
+        row_max = tl.maximum(old_max, sink)
+        rescale = rescale_factor(old_max, row_max, rules)
+        row_sum = row_sum * rescale + rescale_factor(sink, row_max, rules)
+        factor = normaliser(row_sum, rules) * rescale
+    if rules.v_scale is not None:
+        factor *= of_head(rules.v_scale, rows.group.kv_head)
+    return factor, row_max, row_sum
+
+
+@triton.jit
+def _sink(rows, rules):
+    """In the units of row_max."""
+    return of_head(rules.sinks, rows.head) * (LOG2_E if rules.UNSCALED else 1.0)
+
+
+@triton.jit
+def sink_gradient(terms, rows, rules):
+    """Each query's share: ds = p * (dp - delta), where dp is 0."""
+    return -rescale_factor(_sink(rows, rules) - terms[LSE], terms[LSE_REST], rules) * terms[DELTA]
+
+
+@triton.jit
 def store_lse(lse, lse_rest, rows, row_max, row_sum, sizes, rules):
     """lse = row_max + log(row_sum)"""
     if rules.UNSCALED:
@@ -88,13 +117,22 @@ def store_lse(lse, lse_rest, rows, row_max, row_sum, sizes, rules):
 
 @triton.jit
 def term_pitch(sizes):
-    return tl.cdiv(untag(sizes.queries), TERM_ROWS) * TERM_ROWS
+    tiles = tl.cdiv(untag(sizes.queries), TERM_ROWS)
+    return (tiles if sizes.work is None else tiles + untag(sizes.work.sequences)) * TERM_ROWS
+
+
+@triton.jit
+def term_column(group, query):
+    """Each sequence of a packed batch starts on a tile of its own."""
+    if len(group.sequence):
+        query += (group.sequence.first_query // TERM_ROWS + group.sequence.number + 1) * TERM_ROWS
+    return query
 
 
 @triton.jit
 def term_pointers(terms, rows, TERM: tl.constexpr, sizes):
     """`terms` is [heads, TERMS, queries], with the queries padded to whole tiles."""
-    return terms + (rows.head_number * TERMS + TERM) * term_pitch(sizes) + rows.query
+    return terms + (rows.head_number * TERMS + TERM) * term_pitch(sizes) + term_column(rows.group, rows.query)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Stores new keys and values in a paged cache."""
