@@ -58,7 +58,8 @@ def flash_attn_varlen_func(
 ) -> Any:
     """The backward pass is deterministic, whether or not that is asked for."""
     _refuse(alibi_slopes=alibi_slopes)
-    options = _options(softmax_scale, causal, window_size, softcap) | {"dropout_p": dropout_p, "return_lse": True}
+    options = _options(softmax_scale, causal, window_size, softcap)
+    options.update(dropout_p=dropout_p, return_lse=True)
     if block_table is not None:
         options |= {"block_table": block_table, "kv_lengths": dense("cu_seqlens_k", cu_seqlens_k).diff()}
     key_offsets = cu_seqlens_k if block_table is None else None
@@ -139,8 +140,8 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Ten
     check_shape("q", dense("q", q).shape, "batch queries heads size", known)
     check_shape("k", dense("k", k).shape, "batch keys key_heads size", known)
     check_shape("v", dense("v", v).shape, "batch keys key_heads value_size", known)
-    by_heads = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    out, lse = attention(*by_heads, enable_gqa=True, causal_align="bottom_right", return_lse=True, **options)
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    out, lse = attention(q, k, v, enable_gqa=True, causal_align="bottom_right", return_lse=True, **options)
     return out.transpose(1, 2).contiguous(), lse
 
 

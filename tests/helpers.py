@@ -86,6 +86,7 @@ def only_variant(operator, name):
 
 def forced(operator, *args):
     """Each candidate with its result. The interpreter is slow, and takes only the first of each variant."""
+    args = operator.completed(args)
     task, seen = operator.task(args), set()
     for candidate in task.candidates:
         if (ON_GPU or candidate.variant not in seen) and not isinstance(load_error(candidate), Miscompiled):

@@ -31,7 +31,7 @@ SCORES_AT_ONCE = 1 << 25
 
 
 def _is_forward(args: Sequence[Any]) -> bool:
-    """Both passes start with the same seven arguments and end with `deterministic`. In a backward one, dout is next."""
+    """Both passes start with the same seven arguments. In a backward one, dout is next."""
     return not isinstance(args[7], Tensor)
 
 
@@ -118,15 +118,19 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Any, options:
     return partial(compiled(_call_flex, q, k), score_mod=score_mod, block_mask=block_mask)
 
 
+def flash_4() -> Any:
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # its disk cache, which it reads on import
+    return importlib.import_module("flash_attn.cute")
+
+
 def _flash_4(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: Any, options: Options) -> Attend | None:
     """Its diagonal is always the bottom right one, and its tensors are [batch, tokens, heads, size]."""
     band = options.left, options.right
     has_other_diagonal = band != (None, None) and not options.bottom_right and q.shape[-2] != k.shape[-2]
-    takes_tensors = runs_cute(q) and q.element_size() == 2 and q.shape[-1] % 8 == 0
+    takes_tensors = runs_cute(q) and q.element_size() == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
     if not takes_tensors or has_other_diagonal or mask is not None or options.dropout_p:
         return None
-    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # its disk cache, which it reads on import
-    function = importlib.import_module("flash_attn.cute").flash_attn_func
+    function = flash_4().flash_attn_func
     is_causal = band == (None, 0)
     given = {"causal": is_causal, "window_size": (None, None) if is_causal else band, "softcap": options.softcap or 0.0}
 
@@ -143,8 +147,10 @@ def _limit(*args: Any) -> tuple[str, Run]:
     products, passes = (2, 1) if _is_forward(args) else (7, 3)
     scores = int(_seen(q.shape[-2], k.shape[-2], args[6], q.device).sum()) * q.shape[:2].numel()
     operations, moved = 2 * products * scores * q.shape[-1], passes * (2 * q.nbytes + k.nbytes + v.nbytes)
-    if operations < RIDGE * moved:
-        return copy_of(moved, q.device)
+    return copy_of(moved, q.device) if operations < RIDGE * moved else matmul_of(operations, q)
+
+
+def matmul_of(operations: int, q: Tensor) -> tuple[str, Run]:
     left, right = (
         q.new_empty(rows, MATMUL_SIZE).normal_() for rows in (operations // (2 * MATMUL_SIZE**2), MATMUL_SIZE)
     )
@@ -185,6 +191,8 @@ def _is_case(workload: Workload) -> bool:
 def _topic(workload: Workload) -> str:
     if workload.dtype == torch.float32:
         return "fp32"
+    if workload.shape[-1] > 256:
+        return "heads of 512"
     if "mask" in workload.options:
         return "with a mask"
     if workload.options.keys() & {"window", "softcap"}:
@@ -199,12 +207,15 @@ def _is_decoding(workload: Workload) -> bool:
 def _unordered(workload: Workload) -> Mapping[str, Any]:
     """For prefill in a half type, unless the case itself chooses."""
     is_plain = workload.options.keys().isdisjoint({"mask", "window", "softcap", "deterministic"})
-    return workloads.UNORDERED if is_plain and workload.dtype.itemsize == 2 and not _is_decoding(workload) else {}
+    return workloads.UNORDERED if is_plain and _topic(workload) == "prefill" else {}
 
 
 def _benchmark(topic: Callable[[Workload], str]) -> Benchmark:
     def ours(*args: Any) -> Any:
-        return _timed(partial(_kgen, args[-1]), *args)
+        *_, deterministic, sinks = args
+        if sinks is not None:
+            raise ValueError("`kgen bench attention` has no peer for sinks: measure them with varlen_attention")
+        return _timed(partial(_kgen, deterministic), *args)
 
     backends = {
         "SDPA": None,
@@ -221,7 +232,7 @@ def _benchmark(topic: Callable[[Workload], str]) -> Benchmark:
         judge=_judge,
         is_case=_is_case,
         host_workload=Workload((1, 4, 4, 1, 128, 64), torch.bfloat16),
-        more_cases=workloads.FLOAT32,
+        more_cases=workloads.FLOAT32 + workloads.WIDE,
         topic=topic,
     )
 

@@ -12,7 +12,17 @@ import torch
 from kgen.autotune import Operator, Workload
 from kgen.autotune.operators.jobs import Job, in_processes, precompile, worth_processes
 from kgen.autotune.operators.registry import portable_finder
-from kgen.bench import attention, cross_entropy, fused, pair_attention, quantize_float8, rms_norm, sample, softmax
+from kgen.bench import (
+    attention,
+    cross_entropy,
+    fused,
+    pair_attention,
+    quantize_float8,
+    rms_norm,
+    sample,
+    softmax,
+    varlen_attention,
+)
 from kgen.bench.benchmark import Benchmark, default_benchmark
 from kgen.bench.measure import host_times, measure
 from kgen.bench.results import Results, summarise
@@ -20,7 +30,7 @@ from kgen.fusion.operator import FusedOperator
 from kgen.runtime.compat import INTERPRETING
 from kgen.runtime.device import default_device, identify
 
-_FAMILIES = softmax, cross_entropy, attention, pair_attention, rms_norm, quantize_float8, sample
+_FAMILIES = softmax, cross_entropy, attention, varlen_attention, pair_attention, rms_norm, quantize_float8, sample
 BENCHMARKS = {name: benchmark for family in _FAMILIES for name, benchmark in family.BENCHMARKS.items()}
 # What a warming process may take: its CUDA context, and several tensors of the largest input's size.
 CONTEXT_BYTES, TENSORS_PER_PROCESS = 1 << 30, 3

@@ -23,12 +23,12 @@ def cache_scale(name: str, scale: Any, first: Tensor) -> float | Tensor:
     return scale
 
 
-def check_cache_dtype(cache: Buffer, tokens: Buffer) -> None:
+def check_cache_dtype(cache: Any, tokens: Any) -> None:
     if cache.dtype not in (tokens.dtype, FLOAT8):
         raise TypeError(f"a cache must be in the tokens' {tokens.dtype} or in {FLOAT8}, not {cache.dtype}")
 
 
-def scale_argument(name: str, scale: float | Buffer, cache: Buffer) -> Any:
+def scale_argument(name: str, scale: Any, cache: Any) -> Any:
     """For the kernel: a number, a (pointer, stride), or None for the 1 of a cache that is not float8."""
     if not isinstance(scale, Buffer):
         return None if scale == 1 and cache.dtype != FLOAT8 else scale

@@ -40,7 +40,7 @@ class Strided(NamedTuple):
         return HeadOperand(self.buffer, tuple(outer), row, UNIT_STRIDE if self.has_dense_rows else column)
 
 
-def column_of(buffer: Buffer, *, broadcasts: bool = False) -> tuple[Buffer, int]:
+def column_of(buffer: Any, *, broadcasts: bool = False) -> tuple[Buffer, int]:
     """A tensor of one dimension as a kernel takes it. If it `broadcasts`, a single value serves every index."""
     stride = 0 if broadcasts and buffer.numel() == 1 else buffer.stride(0)
     return buffer, tag(stride, aligned=not stride)

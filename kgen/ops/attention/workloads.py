@@ -51,9 +51,10 @@ FLOAT32 = [
     Workload((2, 16, 16, 2048, 2048, 128), torch.float32, options=CAUSAL),
     Workload((2, 8, 8, 2048, 2048, 256), torch.float32),
 ]
-
+WIDE = [Workload((2, 8, 4, 4096, 4096, 512), torch.bfloat16, options=CAUSAL)]  # Gemma 4
 
 _EVERYTHING = {"window": (90, 2), "causal_align": "bottom_right", "softcap": 9.0, "dropout_p": 0.1, "kv_lengths": True}
+_EVERYTHING["sinks"] = True
 EDGE_CASES = [
     Workload((1, 2, 1, 70, 77, 64), torch.bfloat16, options=CAUSAL),
     Workload((2, 1, 1, 67, 45, 104), torch.float16, options={"mask": "additive", **_EVERYTHING}),

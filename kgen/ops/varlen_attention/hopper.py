@@ -38,7 +38,7 @@ def _kernels(problem: BatchProblem) -> list[Any]:
     return [_tuned("hopper", space), *plain.split_kernels(space, True, 1)]
 
 
-def _launch(problem: BatchProblem, kernel: Any, list_work: Any, *for_decoding: Any) -> None:
+def _launch(problem: BatchProblem, kernel: Any, list_work: Any, decode: Any, merge: Any) -> None:
     """A batch on a paged cache mostly has sequences that decode too. They would leave a block nearly empty."""
     is_paged = problem.shape.pages is not None
     arguments = _views(problem, "q", "k", "v", "out") | problem.arguments("lse", "lse_rest")
@@ -46,7 +46,7 @@ def _launch(problem: BatchProblem, kernel: Any, list_work: Any, *for_decoding: A
         **arguments | {"sizes": partial(_of_queries, problem, list_work, LONG if is_paged else ALL)}
     )
     if is_paged:
-        plain.launch_split(problem, list_work, *for_decoding, which=SHORT)
+        plain.launch_split(problem, list_work, decode, merge, which=SHORT)
 
 
 def _supports(problem: BatchProblem) -> bool:

@@ -101,9 +101,9 @@ def describe_batch(call: Any, per_head: Mapping[str, Any], others: Mapping[str, 
     pages, columns = None, {name: buffer and column_of(buffer) for name, buffer in given.items()}
     layout = [f"{name}={column_kind(one)}" for name, one in columns.items() if one and column_kind(one) != "int32"]
     if table is not None:
-        strides = [tag(stride, aligned=not stride) for stride in table.stride()]
-        pages = Pages(table, *strides, tag(key.shape[0]))
-        kind = column_kind((table, all(strides)))
+        row_stride, column_stride = (tag(stride, aligned=not stride) for stride in table.stride())
+        pages = Pages(table, row_stride, column_stride, tag(key.shape[0]))
+        kind = column_kind((table, min(row_stride, column_stride)))
         layout += [f"page={key.shape[1]}", *[f"table={kind}"] * (kind != "int32"), *["float8"] * (key.dtype == FLOAT8)]
     elif call.lengths is not None:
         layout.append("lengths")
@@ -121,7 +121,7 @@ def describe_batch(call: Any, per_head: Mapping[str, Any], others: Mapping[str, 
     tensors = {name: strided(buffer) for name, buffer in {"q": query, "k": key, "v": value, **per_head}.items()}
     page_size = None if table is None else constexpr(key.shape[1])
     constants = map(constexpr, (group, head_size, value_size))
-    shape = Sizes((tag(1),), tag(kv_heads), tag(kv_heads), *totals, *constants, pages=pages, PAGE=page_size)
+    shape = Sizes((tag(1),), tag(kv_heads), tag(kv_heads), *totals, *constants)._replace(pages=pages, PAGE=page_size)
     is_decoding = table is not None and call.most_queries <= decoding_queries(group)
     layout = [layout_of(shape, rules, tensors, None), *layout, *scale_words(rules.k_scale, rules.v_scale), *words]
     return BatchProblem(
@@ -132,5 +132,5 @@ def describe_batch(call: Any, per_head: Mapping[str, Any], others: Mapping[str, 
         others={**others, "lse_rest": None, "dmask": None},
         shape=shape,
         rules=rules,
-        batch=Batch(count, *columns.values(), *totals, *most, rules.left, rules.right, pages, page_size),
+        batch=Batch._make((count, *columns.values(), *totals, *most, rules.left, rules.right, pages, page_size)),
     )

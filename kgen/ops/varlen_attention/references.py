@@ -89,7 +89,7 @@ def _inputs(call: Any, sequence: Sequence) -> list[Any]:
     return [*map(_by_heads, (call.query[sequence.queries], key, value)), None, length, call.seed, call.options]
 
 
-def _forward_call(call: Any, sequence: Sequence) -> Attention:
+def forward_call(call: Any, sequence: Sequence) -> Attention:
     return Attention(*_inputs(call, sequence), sinks=call.sinks)
 
 
@@ -101,7 +101,7 @@ def _backward_call(call: Any, sequence: Sequence) -> AttentionBackward:
 
 def forward(call: Any) -> tuple[Tensor, Tensor]:
     results = [
-        references.forward(_forward_call(call, sequence), Region(first_token=sequence.queries.start))
+        references.forward(forward_call(call, sequence), Region(first_token=sequence.queries.start))
         for sequence in sequences_of(call)
     ]
     return torch.cat([_by_tokens(out) for out, _, _ in results]), torch.cat([lse[0] for _, lse, _ in results], 1)
@@ -133,7 +133,7 @@ def forward_parts(call: Any, out: Tensor, lse: Tensor) -> Iterator[Any]:
     """For `Definition.sample`: the corners of a few sequences."""
     for sequence in _to_check(call):
         own = _by_heads(out[sequence.queries]), lse[None, :, sequence.queries], None
-        yield from _placed(_forward_call(call, sequence).sample(*own), sequence)
+        yield from _placed(forward_call(call, sequence).sample(*own), sequence)
 
 
 def backward_parts(call: Any, dq: Tensor, dk: Tensor, dv: Tensor, dsinks: Tensor | None) -> Iterator[Any]:
