@@ -126,7 +126,9 @@ def make_jobs(
                 jobs.append(job)
                 taken |= {workload.shape, workload.dtype}
             except (TypeError, ValueError, NotImplementedError) as refusal:
-                refusals.append((workload, refusal))
+                is_implied = operator.name.endswith(".backward") and operator.name not in names
+                if not (is_implied and isinstance(refusal, NotImplementedError)):  # the call has no backward pass
+                    refusals.append((workload, refusal))
     # With no operator named, each shape and dtype is for those that take it, and one of them must.
     untaken = {*shapes, *chosen} - taken
     for workload, error in refusals:

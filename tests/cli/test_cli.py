@@ -70,6 +70,12 @@ def test_bench_shows_absent_and_wrong_peers(monkeypatch):
 
 
 @pytest.mark.skipif(ON_GPU, reason="on a GPU its peers take a minute to compile")
+def test_bench_measures_a_paged_batch_which_has_no_backward_pass():
+    options = "--with", "page_size=16", "--with", "chunk=9"
+    (case,) = as_json("bench", "varlen_attention", "--shape", "2x2x1x40x16", *options)["cases"]
+    assert case["topic"] == "mixed" and "apart" in case["peers"] and 0 < case["errors"]["kgen"]["mean out"] < 2**-7
+
+
 def test_bench_compares_attentions_errors_with_sdpas():
     report = as_json("bench", "attention", "--shape", "1x2x1x9x20x8", "--dtype", "fp16", "--with", "window=3,0")
     forward, backward = report["cases"]

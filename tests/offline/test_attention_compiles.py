@@ -27,7 +27,7 @@ def first_calls(dtype, options):
     for operator, queries, keys, size, own in cases:
         args = Job(operator, Workload((2, 4, 2, queries, keys, size), dtype, options=own)).task().args
         if operator is ATTENTION_BACKWARD:
-            args = *args[:-2], "mask" in own, args[-1]
+            args = *args[:-3], "mask" in own, *args[-2:]
         for candidate in OperatorTask(operator, args, torch.device("cpu")).candidates:
             for call in candidate.calls:
                 calls.setdefault(call.kernel.__name__, call)
@@ -40,11 +40,18 @@ def test_every_kernel_compiles(dtype):
     calls = first_calls(getattr(torch, DTYPES[dtype].full_name), options)
     templates = ["", "_backward"] + (["_sliced"] if dtype == "fp32" else ["_hopper", "_dq_hopper", "_dkv_hopper"])
     modules = [importlib.import_module(f"kgen.generated.attention{name}_{dtype}") for name in templates]
-    assert set(calls) == {name for module in modules for name in vars(module) if name.endswith(dtype)}
+    names = {name for module in modules for name in vars(module) if name.endswith(dtype)}
+    assert set(calls) == {name for name in names if "listed" not in name}  # those are for packed batches
     for name, call in calls.items():
         binary = call.compile()
         wide_load = r"cp\.async\.bulk\.tensor" if "hopper" in name else r"cp\.async\.cg|ld\.global\S*\.v4"
         assert re.search(wide_load, binary.asm["ptx"]) and binary.metadata.shared <= 232448, name
+
+
+@pytest.mark.parametrize("operator", [ATTENTION, ATTENTION_BACKWARD], ids=lambda operator: operator.name)
+def test_the_last_config_for_bf16_heads_of_512_fits_the_smallest_gpus(operator):
+    task = Job(operator, Workload((2, 4, 2, 300, 300, 512), torch.bfloat16, options={"sinks": True})).task()
+    assert all(call.compile().metadata.shared <= 99 << 10 for call in task.candidates[-1].calls)
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,18 @@ def gate_attention(x, w):
     return kgen.gate_attention(x[None, None], **weights, out_linear_bias=w, has_gating=False)
 
 
+def varlen_attention(x, w):
+    q, length = x.unflatten(-1, (2, 8)), x.shape[0]
+    offsets = (torch.arange(3, device=x.device) * (length - 2)).clamp(max=length)
+    return kgen.varlen_attention(q, q[:, :1] * w[:8], q[:, 1:], offsets, offsets, length, length, sinks=w[:2])
+
+
+def write_cache(x, w):
+    tokens, caches = x.detach().unflatten(-1, (2, 8)), [x.new_zeros(1, 16, 2, 8) for _ in range(2)]
+    kgen.write_cache(tokens, tokens, *caches, torch.arange(x.shape[0], device=x.device) - 1, v_scale=0.5)
+    return caches
+
+
 # Each takes x of [length, 16] and w of [16].
 DIFFERENTIABLE = {
     "softmax": lambda x, w: kgen.softmax(x, 0, scale=0.5, mask=w),
@@ -50,10 +62,12 @@ DIFFERENTIABLE = {
     "attention": attention,
     "pair_attention": pair_attention,
     "gate_attention": gate_attention,
+    "varlen_attention": varlen_attention,
 }
 CALLS = DIFFERENTIABLE | {
     "quantize_float8": lambda x, w: [one.float() for one in kgen.quantize_float8(x.T, dim=0)],
     "sample": lambda x, w: kgen.sample(x, x[:, 0].abs(), top_k=1, top_p=0.9),
+    "write_cache": write_cache,
 }
 each_call = pytest.mark.parametrize("name", CALLS)
 
@@ -267,7 +281,7 @@ def test_a_second_derivative_is_right_or_refused(name):
         return torch.autograd.grad(first.square().sum(), [x, w])
 
     x, w = inputs(3)
-    if name in ("pair_attention", "gate_attention"):
+    if name in ("pair_attention", "gate_attention", "varlen_attention"):
         with pytest.raises(NotImplementedError, match="has no second derivative"):
             second(CALLS[name])
     else:

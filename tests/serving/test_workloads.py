@@ -232,7 +232,7 @@ def test_vit_has_one_length(derive):
         (LLAMA | {"max_position_embeddings": None}, "no `max_position_embeddings`"),
         (LLAMA | {"torch_dtype": "int8"}, "`torch_dtype`: 'int8' is not a dtype"),
         (LLAMA | {"kv_lora_rank": 512}, "write a workload file"),
-        (LLAMA | {"head_dim": 512}, "head sizes up to 256"),
+        (LLAMA | {"head_dim": 1024}, "head sizes up to 512"),
         (LLAMA | {"vocab_size": 10**400}, "`vocab_size` is larger than"),
         (LLAMA | {"attention_dropout": 10**400}, "`attention_dropout` must be finite"),
     ],

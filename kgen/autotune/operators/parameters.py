@@ -13,6 +13,7 @@ from kgen.autotune.operators.declaration import Workload
 from kgen.runtime.buffer import Buffer
 
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "int", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
+_SCHEMA_TYPES[torch.SymInt] = "SymInt"
 _ACCEPTED = {Tensor: Buffer, int: int | torch.SymInt, float: float | int | torch.SymFloat | torch.SymInt}
 _ABSENT: Any = dataclasses.MISSING
 
@@ -47,10 +48,12 @@ class Parameter(NamedTuple):
         if self.number:
             return f"Tensor? {self.name}s, {_SCHEMA_TYPES[self.number]} {self.name}"
         kinds = [kind for kind in self.kinds if kind is not type(None)]
+        if set(kinds) == {int, torch.SymInt}:  # a compiler then keeps it symbolic, where it would fix an int
+            kinds = [torch.SymInt]
         if len(kinds) > 1:
             raise KeyError(self.name)
         is_list = typing.get_origin(kinds[0]) is tuple and typing.get_args(kinds[0]) == (int, ...)
-        text = ("int[]" if is_list else _SCHEMA_TYPES[kinds[0]]) + alias + "?" * (len(self.kinds) > 1)
+        text = ("int[]" if is_list else _SCHEMA_TYPES[kinds[0]]) + alias + "?" * (type(None) in self.kinds)
         return f"{text} {self.name}"
 
 

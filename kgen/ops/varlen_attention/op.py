@@ -99,8 +99,8 @@ class _Inputs(BuiltIn):
     lengths: Tensor | None
     sinks: Tensor | None
     seed: Tensor | None
-    most_queries: int
-    most_keys: int
+    most_queries: int | torch.SymInt
+    most_keys: int | torch.SymInt
     options: Options
 
     def is_empty(self) -> bool:
@@ -224,6 +224,6 @@ class VarlenAttentionBackward(_Inputs, name="varlen_attention.backward"):
     def from_workload(cls, workload: Workload, **options: Any) -> Self:
         forward = VarlenAttention.from_workload(workload, **options)
         if forward.table is not None:
-            raise ValueError("attention over a paged cache has no backward pass, so this takes no page_size")
+            raise NotImplementedError("attention over a paged cache has no backward pass, so this takes no page_size")
         outputs: Any = dict(zip(forward.returns, forward.outputs(), strict=True))
         return cls(*forward._backward_call(outputs, replace(outputs["out"]), None))

@@ -23,12 +23,15 @@ MERGING_WAVES = 16
 
 
 def decoding_configs(space: Space) -> list[Config]:
-    """`waves` is how many items each SM should get. Only unpipelined loads can STREAM."""
+    """`waves` is how many items each SM should get. Only unpipelined loads can STREAM.
+
+    Reading the table takes half of the stages, so five keep two tiles of keys under way.
+    """
     keys = min(64, (1 << 14) // space.row_bytes)
     rows = min(padded(space.group), 16 if space.dtype == torch.float32 or space.width > 256 else 32)
     return [
         Config({"ROWS": rows, "KEYS": keys, "STREAM": stages == 1, "waves": waves}, num_stages=stages)
-        for keys, stages, waves in [(keys, 3, 4), (keys, 3, 8), (2 * keys, 1, 4), (2 * keys, 1, 8)]
+        for keys, stages, waves in [(keys, 5, 4), (keys, 3, 8), (2 * keys, 1, 4), (2 * keys, 1, 8)]
     ]
 
 

@@ -126,7 +126,8 @@ def _tally(batch, sequence, part_keys, cutting):
     else:
         parts = tl.maximum(tl.cdiv(seen, part_keys), 1)
         cost = seen // parts
-    return _Tally(blocks, parts, cost * cutting.ROWS_PER_QUERY)
+    # Any costs give a whole list, so a huge one may be capped.
+    return _Tally(blocks, parts, tl.minimum(cost * cutting.ROWS_PER_QUERY, 1 << 30).to(tl.int32))
 
 
 @triton.jit
@@ -145,11 +146,11 @@ def _places(batch, number, cost, part_keys, cutting, FALL: tl.constexpr):
 
     Each item of a sequence costs FALL less than the one before. Among equal costs, the earlier sequence is first.
     """
-    before = tl.zeros([OWN, OTHERS], tl.int64)
+    before = tl.zeros([OWN, OTHERS], tl.int32)
     for start in range(-1, untag(batch.count) + 1, OTHERS):
         other = start + tl.arange(0, OTHERS)
         tally = _tally(batch, _sequences(batch, other), part_keys, cutting)
-        items = tl.where(other == number, 0, tally.blocks * tally.parts)[None, :]
+        items = tl.where(other == number, 0, tally.blocks * tally.parts).to(tl.int32)[None, :]
         lead = (tally.cost + (other < number))[None, :] - cost[:, None]
         before += tl.where(lead > 0, tl.minimum(tl.cdiv(lead, FALL), items) if FALL else items, 0)
     return tl.sum(before, 1)
@@ -183,11 +184,13 @@ def list_work(batch, work, room, wanted, cutting):
 def _list(batch, own, work, room, part_keys, cutting, FALL: tl.constexpr):
     blocks, parts, first_cost = _tally(batch, own, part_keys, cutting)
     items, cuts, partials = _totals(batch, own.number, part_keys, cutting)
+    blocks, parts = blocks.to(tl.int32), parts.to(tl.int32)
     for start in range(0, blocks * parts, OWN):
         item = start + tl.arange(0, OWN)
         place = item + _places(batch, own.number, first_cost - item * FALL, part_keys, cutting, FALL)
         # Another sequence may be about to fail its checks, and the list has room only for a sound batch.
-        live, block, part = (item < blocks * parts) & (place < room), item // parts, item % parts
+        live = (item < blocks * parts) & (place >= 0) & (place < room)
+        block, part = item // parts, item % parts
         fields = (own.number, own.first_query, own.queries, own.first_key, own.keys, own.length)
         fields += (block, part, parts, partials + block * parts)
         for field in tl.static_range(len(fields)):
