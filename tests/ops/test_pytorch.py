@@ -178,11 +178,9 @@ def test_export_keeps_the_ops_and_a_dynamic_length(strict):
         torch.export.export(Model(), inputs(), dynamic_shapes=shapes, strict=strict), saved := io.BytesIO()
     )
     program = torch.export.load(saved)
-    assert (
-        kgen_ops(program.graph)
-        == kgen_ops(program.run_decompositions().graph)
-        == {*CALLS, "fused"} - {"gate_attention", "layer_norm"}
-    )
+    assert kgen_ops(program.graph) == {*CALLS, "fused"} - {"gate_attention", "layer_norm"}
+    # An op that writes is then inside one of torch's own.
+    assert kgen_ops(program.run_decompositions().graph) == kgen_ops(program.graph) - {"write_cache"}
     assert_same(program.module(), everything, *inputs(6))
 
 
@@ -226,7 +224,7 @@ def test_autocast(compiled):
     with torch.autocast(DEVICE, torch.bfloat16):
         found = dict(zip(CALLS, function(x, w), strict=True))
     lowered = {name for name, outputs in found.items() if tree_leaves(outputs)[0].dtype == torch.bfloat16}
-    assert lowered == {"attention", "pair_attention", "gate_attention"}
+    assert lowered == {name for name in CALLS if "attention" in name}
     for name, outputs in found.items():
         actual, wanted = tree_leaves(outputs)[0].double(), tree_leaves(CALLS[name](x, w))[0].double()
         assert (actual - wanted).norm() <= 0.03 * wanted.norm(), name
