@@ -77,7 +77,7 @@ def test_a_growing_cache_compiles_as_its_buckets_do(launches):
     query, buckets = torch.empty(1, 8, 1, 16, dtype=torch.float16), set()
     for length in range(480, 560):
         key, mask = torch.empty(1, 2, length, 16, dtype=torch.float16), torch.empty(1, 1, 1, length, dtype=torch.bool)
-        args = query, key, key, mask, None, None, Options(right=0, bottom_right=True), True
+        args = query, key, key, mask, None, None, Options(right=0, bottom_right=True), True, None
         task = ATTENTION.task(args)
         task.plan(task.candidates[0])(args)
         buckets.add(task.bucket)
@@ -91,7 +91,7 @@ def test_descriptors_and_nested_pointers_are_those_of_each_call(launches):
 
     def arguments():
         tensors = [torch.empty(1, 2, 256, 16, dtype=torch.float16) for _ in range(3)]
-        return *tensors, None, torch.tensor([5]), None, Options(), True
+        return *tensors, None, torch.tensor([5]), None, Options(), True, None
 
     task = ATTENTION.task(arguments())
     plan = task.plan(next(candidate for candidate in task.candidates if candidate.variant == "hopper"))

@@ -242,7 +242,7 @@ def test_the_corners_of_a_large_input_are_checked_against_the_whole_result(monke
     for operator in ATTENTION, ATTENTION_BACKWARD:
         args = Job(operator, Workload((2, 4, 2, 30, 33, 8), torch.float32, options=options)).task().random_arguments()
         if operator is ATTENTION_BACKWARD:
-            args[-2] = wants_dmask
+            args[-3] = wants_dmask
         outputs = operator.reference(*args)
         parts = [(operator.expectation(cut), results) for cut, results in operator.sample(args, outputs)]
         assert [expectation.fault(results) for expectation, results in parts] == [None, None]

@@ -20,6 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 partition_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 @gl._core.builtin
@@ -191,7 +192,7 @@ def produce_slabs(pipe, step, descriptor, places):
     STRIPS: gl.constexpr = pipe.buffers[0].shape[-1] // SLAB[-1]
     COUNT: gl.constexpr = pipe.full.shape[0] * STRIPS * len(places)
     stage = acquire(pipe, step)
-    slabs = pipe.buffers[0]._reinterpret(descriptor.dtype, [COUNT] + SLAB, descriptor.layout)
+    slabs = reinterpret(pipe.buffers[0], descriptor.dtype, [COUNT] + SLAB, descriptor.layout)
     mbarrier.expect(pipe.full.index(stage), descriptor.block_type.nbytes * STRIPS * len(places))
     for i in gl.static_range(len(places)):
         for strip in gl.static_range(STRIPS):
