@@ -11,7 +11,8 @@ from small_models import calls, small_batch, small_model, transformers  # noqa: 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kgen.integrations.huggingface import fallback
-from kgen.integrations.huggingface.lazy_mask import LazyCausalMask
+from kgen.integrations.huggingface.lazy_mask import LazyMask
+from kgen.integrations.huggingface.structure import Structure
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager"}
@@ -40,7 +41,7 @@ def test_compiling_an_unpadded_call(whole, calls):  # noqa: F811
     wanted = model(ids).logits
     (model if whole else model.model.layers[0]).compile(backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(model(ids).logits, wanted, **CLOSE)
-    assert whole or calls == [(None, True)] * 2  # some versions of transformers build every mask under Dynamo
+    assert calls == [(None, True)] * 2
 
 
 @torch.no_grad()
@@ -77,9 +78,9 @@ def test_a_model_can_be_copied_and_pickled():
 
 
 def test_the_causal_mask_is_built_only_to_be_read():
-    mask = LazyCausalMask.of((2, 1, 3, 4), torch.float32, DEVICE)
+    mask = LazyMask.of(Structure(right=0), (2, 1, 3, 4), torch.float32, DEVICE)
     assert mask[:, :, :, :4] is mask[..., :9] is mask.detach() is mask
-    assert mask.shape == (2, 1, 3, 4) and type(mask.to(DEVICE)) is type(mask) is LazyCausalMask
+    assert mask.shape == (2, 1, 3, 4) and type(mask.to(DEVICE)) is type(mask) is LazyMask
     wanted = torch.full((2, 1, 3, 4), torch.finfo(torch.float32).min, device=DEVICE).triu(1)
     assert torch.equal(mask[:, :, 1:], wanted[:, :, 1:]) and torch.equal(
         torch.cat([mask, mask]), wanted.repeat(2, 1, 1, 1)

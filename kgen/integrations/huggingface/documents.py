@@ -7,11 +7,13 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 from kgen.integrations.huggingface import hooks, models
-from kgen.integrations.huggingface.lazy_mask import narrowed
+from kgen.integrations.huggingface.lazy_mask import LazyMask, narrowed
 from kgen.integrations.huggingface.packing import Packing, by_offsets, same_document
 
 
 def are_apart(mask: Tensor | None) -> bool:
+    if isinstance(mask, LazyMask):
+        return mask.structure.separates_documents
     return not torch.compiler.is_compiling() and getattr(mask, "separates_documents", False)
 
 
@@ -21,7 +23,8 @@ def has_read_positions(module: Any, query: Tensor, mask: Tensor | None, is_causa
         return False
     if not is_causal or hooks.running() is not None or is_tracing(query):
         return True
-    return getattr(mask, "has_read_positions", False)  # if not, the layer is in a module of the user's own
+    # If not, the layer is in a module of the user's own.
+    return isinstance(mask, LazyMask) and mask.structure.has_read_positions
 
 
 def kept_apart(

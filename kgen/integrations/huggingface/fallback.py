@@ -8,17 +8,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from kgen.integrations.huggingface.lazy_mask import lower_triangle, narrowed
+from kgen.ops.attention.problems import LARGEST_HEADS
 
-LARGEST_HEAD = 256
-_DTYPES = torch.float16, torch.bfloat16, torch.float32
 _warned: set[tuple[str, str]] = set()
 
 
 def obstacle(query: Tensor, value: Tensor) -> str | None:
-    if query.shape[-1] > LARGEST_HEAD or value.shape[-1] > LARGEST_HEAD:
-        return f"heads larger than {LARGEST_HEAD}"
-    if query.dtype not in _DTYPES:
+    if query.dtype not in LARGEST_HEADS:
         return str(query.dtype)
+    if query.shape[-1] > (largest := LARGEST_HEADS[query.dtype]) or value.shape[-1] > largest:
+        return f"heads larger than {largest} in {query.dtype}"
     if query.is_cuda:
         return "tensors on an AMD GPU" if torch.version.hip else None
     return None if query.is_cpu or query.is_meta else f"tensors on {query.device.type}"
@@ -62,6 +61,8 @@ def attention(
         scores = softcap * torch.tanh(scores / softcap)
     if mask is not None:
         scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
+    if sinks is not None and sinks.ndim == 1:
+        sinks = sinks[:, None, None]
     # With no sink, one that takes all the weight of a query with no keys, and none of any other's.
     sinks = scores.new_zeros(()).where(scores.isneginf().all(-1, keepdim=True), -math.inf) if sinks is None else sinks
     weights = torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]

@@ -1,4 +1,4 @@
-"""A mask with no padding in it, which takes no memory unless a model reads it.
+"""A mask that holds only its structure, unless a model reads it.
 
 "sdpa" gives None instead, and leaves each layer to say whether it is causal. Not all of them know.
 """
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+from kgen.integrations.huggingface.structure import Structure
 
 _PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "grad_fn", "_base", "_version"
 _METHODS = "size", "dim", "numel", "get_device", "stride", "storage_offset", "untyped_storage", "element_size"
@@ -25,11 +27,19 @@ _METADATA = {
 
 
 class LazyMask(Tensor):
-    """[batch, 1, queries, keys], where each query sees every key. On first use it turns into the plain tensor."""
+    """[batch, 1, queries, keys]. On first use it turns into the plain tensor."""
+
+    structure: Structure
+    dense: Tensor | None
+    """Its values, once something has needed them."""
+    is_read: bool
+    """The model has the values, and may have changed them. In a graph the mask cannot change its class to say so."""
 
     @classmethod
-    def of(cls, shape: Any, dtype: torch.dtype, device: Any) -> Tensor:
-        return torch.empty((), dtype=dtype, device=device).expand(shape).as_subclass(cls)
+    def of(cls, structure: Structure, shape: Any, dtype: torch.dtype, device: Any) -> "LazyMask":
+        mask = torch.empty((), dtype=dtype, device=device).expand(shape).as_subclass(cls)
+        mask.structure, mask.dense, mask.is_read = structure, None, False
+        return mask
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,7 +47,7 @@ class LazyMask(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if function in _METADATA:
                 return function(*args, **kwargs)
-            if args and isinstance(mask := args[0], cls):
+            if args and isinstance(mask := args[0], cls) and not mask.is_read:
                 # Checkpointing, device maps and `generate` do these to a mask without caring what it holds.
                 if function in (Tensor.detach, Tensor.contiguous):
                     return mask
@@ -45,23 +55,28 @@ class LazyMask(Tensor):
                     return mask
                 if function is Tensor.to:
                     moved = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args[1:], **kwargs)
+                    if moved.dtype == mask.dtype and moved.device == mask.device and not kwargs.get("copy"):
+                        return mask
                     if moved.dtype == mask.dtype:
-                        return cls.of(mask.shape, mask.dtype, moved.device)
+                        return cls.of(mask.structure.to(moved.device), mask.shape, mask.dtype, moved.device)
             args, kwargs = tree_map_only(LazyMask, _built, (args, kwargs))
         return function(*args, **kwargs)
 
 
-class LazyCausalMask(LazyMask):
-    """Query i sees keys 0 to i."""
+def values_of(mask: LazyMask) -> Tensor:
+    """For a layer that needs them. The mask stays lazy for the others."""
+    if mask.dense is None:
+        seen = mask.structure.seen(mask.shape, mask.device)
+        mask.dense = seen if mask.dtype == torch.bool else additive(seen, mask.dtype)
+    return mask.dense
 
 
-def _built(mask: Tensor) -> Tensor:
-    seen = lower_triangle(mask.shape[-2], mask.shape[-1], mask.device)
-    seen = seen if isinstance(mask, LazyCausalMask) else torch.ones_like(seen)
-    dense = seen.expand(mask.shape) if mask.dtype == torch.bool else additive(seen.expand(mask.shape), mask.dtype)
+def _built(mask: Any) -> Tensor:
+    dense, mask.is_read = values_of(mask), True
     if torch.compiler.is_compiling():
         return dense
     # The same object, so that it is built once, and attention sees what the model changes in place.
+    mask.separates_documents = mask.structure.separates_documents
     mask.data, mask.__class__ = dense, Tensor
     return mask
 

@@ -19,7 +19,7 @@ class Packing(NamedTuple):
         if isinstance(self.cu_seq_lens_q, Tensor):
             return by_offsets(self.cu_seq_lens_q, batch, length)
         if _is_per_token(self.seq_idx, batch, length):
-            return self.seq_idx.expand(batch, length)
+            return _changes(self.seq_idx.expand(batch, length)).cumsum(1)
         positions, has_axes = self.position_ids, False
         if isinstance(positions, Tensor) and positions.ndim == 3 and positions.shape[0] == 4:
             # Qwen-VL's convention for packing: the place in the text, then time, height and width.
@@ -27,18 +27,49 @@ class Packing(NamedTuple):
         if not _is_per_token(positions, batch, length) or positions.is_floating_point():
             return None
         starts = _restarts(positions.expand(batch, length), is_token, has_axes)
-        # A graph cannot branch on values, so it always has the mask.
-        return starts.cumsum(1) if is_tracing(starts) or starts.is_meta or starts.any() else None
+        # A graph cannot branch on values, so it always takes the row for packed.
+        return starts.cumsum(1) if not can_read(starts) or starts.any() else None
+
+
+def can_read(tensor: Tensor) -> bool:
+    return not is_tracing(tensor) and not tensor.is_meta
+
+
+def offsets_of(numberings: list[Tensor], is_token: Tensor | None) -> Tensor | None:
+    """Where any of these [batch, length] numbers changes, counted through the rows, and then the end.
+
+    Each run of padding becomes a document. So it is None where padding splits a document, or might.
+    """
+    starts = _changes(numberings[0])
+    for numbers in numberings[1:]:
+        starts = starts | _changes(numbers)
+    if is_token is not None:
+        documents, edges = starts.flatten().cumsum(0), _changes(is_token)
+        starts = starts | edges
+        if not can_read(starts) or (documents[(starts & is_token).flatten()].diff() == 0).any():
+            return None
+    starts = torch.nn.functional.pad(starts.flatten(), (0, 1), value=True)
+    if can_read(starts):
+        return starts.nonzero()[:, 0].int()
+    # A graph has fixed shapes, so it has room for a document for each token. Those left over are empty.
+    counts = starts.cumsum(0)
+    places = torch.searchsorted(counts, torch.arange(1, len(counts) + 1, device=counts.device), out_int32=True)
+    return places.clamp(max=len(counts) - 1)
 
 
 def by_offsets(offsets: Tensor, batch: int, length: int) -> Tensor:
     """The offsets run through the rows, one after another."""
-    places = torch.arange(batch * length, device=offsets.device).view(batch, length, 1)
-    return (places >= offsets.flatten()[1:]).sum(-1)
+    places = torch.arange(batch * length, device=offsets.device).view(batch, length)
+    return torch.searchsorted(offsets.flatten()[1:].long().contiguous(), places, right=True)
 
 
 def same_document(of_queries: Tensor, of_keys: Tensor) -> Tensor:
     return of_queries[:, None, :, None] == of_keys[:, None, None, :]
+
+
+def _changes(numbers: Tensor) -> Tensor:
+    """True at the start of each row too."""
+    return torch.nn.functional.pad(numbers[:, 1:] != numbers[:, :-1], (1, 0), value=True)
 
 
 def _is_per_token(tensor: Any, batch: int, length: int) -> bool:
