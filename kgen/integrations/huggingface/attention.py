@@ -10,6 +10,7 @@ from kgen.integrations.huggingface import arguments, batching, documents, fallba
 from kgen.integrations.huggingface.lazy_mask import LazyMask, narrowed, values_of
 from kgen.integrations.huggingface.packing import Packing
 from kgen.integrations.huggingface.structure import Structure
+from kgen.ops.attention.options import LONGEST
 
 
 def attend(
@@ -127,13 +128,13 @@ def _over_documents(query: Tensor, key: Tensor, value: Tensor, structure: Any, o
     batch, _, length, _ = query.shape
     tokens, offsets = [one.transpose(1, 2).flatten(0, 1) for one in (query, key, value)], structure.offsets
     options = options | {"is_causal": structure.right == 0, "window": structure.window()}
-    return kgen.varlen_attention(*tokens, offsets, offsets, length, length, **options).unflatten(0, (batch, length))
+    most = LONGEST if torch.compiler.is_compiling() else length  # or each length would need a graph
+    return kgen.varlen_attention(*tokens, offsets, offsets, most, most, **options).unflatten(0, (batch, length))
 
 
 def _over_requests(query: Tensor, offsets: Any, requests: batching.Requests, options: dict[str, Any]) -> Tensor:
-    query, (key, value, key_offsets, window) = query[0].transpose(0, 1), requests
-    # The totals bound every request, in each replay of a CUDA graph too.
-    most = query.shape[0], key.shape[0]
+    query, (key, value, key_offsets, window, most_queries) = query[0].transpose(0, 1), requests
+    most = most_queries, key.shape[0]  # the total bounds every request's keys, in each replay of a CUDA graph too
     options = options | {"is_causal": True, "window": window}
     return kgen.varlen_attention(query, key, value, offsets, key_offsets, *most, **options)[None]
 

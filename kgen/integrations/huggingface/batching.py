@@ -10,7 +10,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 from kgen.integrations.huggingface import models
 
 PAGED = "paged|kgen"
-_ARGUMENTS = "cache", "read_index", "write_index", "block_table", "max_seqlen_q", "max_seqlen_k"
+_ARGUMENTS = "cache", "read_index", "write_index", "block_table", "max_seqlen_q", "max_length_q", "max_seqlen_k"
 _FOR_SAMPLING = "logits_indices", "logits_processor_args"
 _ADVICE = 'Use "paged|eager" for continuous batching.'
 
@@ -22,6 +22,7 @@ class Requests(NamedTuple):
     value: Tensor
     offsets: Tensor
     window: tuple[int, int] | None
+    most_queries: int
 
 
 def has_paged_names() -> bool:
@@ -72,7 +73,8 @@ def requests(module: Any, key: Tensor, value: Tensor, offsets: Any, window: Any,
         raise refusal(module, "has a layer that does not use the paged cache")
     else:
         key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)
-    return Requests(key, value, offsets, None if size is None else (size - 1, 0))
+    most_queries = given["max_seqlen_q" if has_paged_names() else "max_length_q"]
+    return Requests(key, value, offsets, None if size is None else (size - 1, 0), most_queries)
 
 
 def _kind_of(module: Any) -> tuple[str, int | None]:

@@ -24,6 +24,15 @@ _METADATA = {
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
     torch.is_floating_point,
 }
+_ARITHMETIC = "add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge"
+_OPERATIONS = *_ARITHMETIC, "logical_and", "logical_not", "where", "masked_fill", "cat", "clone", "gather", "any", "all"
+_OPERATORS = *_ARITHMETIC, "radd", "rsub", "rmul", "and", "or", "invert"
+# What neither writes to a tensor nor gives a view of it.
+_ONLY_READING = {
+    *(getattr(owner, name) for owner in (torch, Tensor) for name in _OPERATIONS if hasattr(owner, name)),
+    *(getattr(Tensor, f"__{name}__") for name in _OPERATORS),
+    torch.nn.functional.pad,
+}
 
 
 class LazyMask(Tensor):
@@ -59,20 +68,26 @@ class LazyMask(Tensor):
                         return mask
                     if moved.dtype == mask.dtype:
                         return cls.of(mask.structure.to(moved.device), mask.shape, mask.dtype, moved.device)
-            args, kwargs = tree_map_only(LazyMask, _built, (args, kwargs))
+            # A checkpointed part of a graph may not change an object from outside it.
+            leaves_lazy = torch.compiler.is_compiling() and function in _ONLY_READING and "out" not in kwargs
+            args, kwargs = tree_map_only(LazyMask, values_of if leaves_lazy else _built, (args, kwargs))
         return function(*args, **kwargs)
 
 
 def values_of(mask: LazyMask) -> Tensor:
     """For a layer that needs them. The mask stays lazy for the others."""
-    if mask.dense is None:
-        seen = mask.structure.seen(mask.shape, mask.device)
-        mask.dense = seen if mask.dtype == torch.bool else additive(seen, mask.dtype)
-    return mask.dense
+    if mask.dense is not None:
+        return mask.dense
+    seen = mask.structure.seen(mask.shape, mask.device)
+    dense = seen if mask.dtype == torch.bool else additive(seen, mask.dtype)
+    if not torch.compiler.is_compiling():
+        mask.dense = dense
+    return dense
 
 
 def _built(mask: Any) -> Tensor:
-    dense, mask.is_read = values_of(mask), True
+    dense = values_of(mask)
+    mask.dense, mask.is_read = dense, True
     if torch.compiler.is_compiling():
         return dense
     # The same object, so that it is built once, and attention sees what the model changes in place.

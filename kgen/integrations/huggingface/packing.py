@@ -53,8 +53,8 @@ def offsets_of(numberings: list[Tensor], is_token: Tensor | None) -> Tensor | No
         return starts.nonzero()[:, 0].int()
     # A graph has fixed shapes, so it has room for a document for each token. Those left over are empty.
     counts = starts.cumsum(0)
-    places = torch.searchsorted(counts, torch.arange(1, len(counts) + 1, device=counts.device), out_int32=True)
-    return places.clamp(max=len(counts) - 1)
+    places = torch.searchsorted(counts, torch.arange(counts.shape[0], device=counts.device) + 1, out_int32=True)
+    return places.clamp(max=counts.shape[0] - 1)
 
 
 def by_offsets(offsets: Tensor, batch: int, length: int) -> Tensor:
