@@ -243,18 +243,45 @@ def test_more_layers_wait_for_the_device_no_more_often(batch, sent, monkeypatch)
     assert 0 < waits(1) == waits(3)
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-@torch.no_grad()
-def test_a_layer_may_edit_its_mask(compiled):
+@pytest.mark.parametrize("how", ["directly", "through a view", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_a_layer_may_edit_its_mask(how):
     def hide_a_key(layer, args, kwargs):
-        mask = kwargs["attention_mask"]
+        mask = kwargs["attention_mask"][..., :8] if how == "through a view" else kwargs["attention_mask"]
         mask[:, :, 6:, 5] = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
 
     (model, eager), batch = pair("mistral"), rows("left")
     for one in model, eager:
         one.layers[0].register_forward_pre_hook(hide_a_key, with_kwargs=True)
-    model = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    model = torch.compile(model, backend="aot_eager", fullgraph=True) if how == "compiled" else model
     torch.testing.assert_close(model(**batch, use_cache=False)[0][:, 3:], eager(**batch)[0][:, 3:], **CLOSE)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_later_layer_may_read_the_mask_of_a_checkpointed_one(compiled, calls, monkeypatch):  # noqa: F811
+    def read(layer, args, kwargs):
+        mask = kwargs["attention_mask"]
+        mask = mask if compiled else mask[:, :, 1:]
+        seen = mask.clone() if mask.dtype == torch.bool else mask == 0
+        return args, kwargs | {"hidden_states": kwargs["hidden_states"] * seen.float().mean()}
+
+    models, batch = pair("mistral", num_hidden_layers=2), rows("right")
+    for model in models:
+        model.layers[1].self_attn.register_forward_pre_hook(read, with_kwargs=True)
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    if compiled:
+        monkeypatch.setattr(kgen, "attention", attention)  # a checkpointed part of a graph can take no notes
+        models[0].compile(backend="aot_eager", fullgraph=True)
+    for model in models:
+        model(**batch, use_cache=False)[0][..., 0].sum().backward()
+    torch.testing.assert_close(*(model.embed_tokens.weight.grad for model in models), rtol=1e-3, atol=1e-3)
+    assert compiled or [mask.shape for mask, _ in calls] == [(2, 1, 1, LENGTH)] * 4
+
+
+def test_a_packed_batch_has_no_second_derivative():
+    model = small_model("llama", "kgen", transformers.AutoModel)
+    loss = model(**packed_rows([7, 4]))[0][..., 0].sum()
+    with pytest.raises((RuntimeError, NotImplementedError), match="varlen_attention"):
+        torch.autograd.grad(loss, model.embed_tokens.weight, create_graph=True)[0].square().sum().backward()
 
 
 @pytest.mark.parametrize("kind", ["causal", "bidirectional"])
@@ -319,6 +346,14 @@ def test_generate_batch(family, sent):
     wanted = [eager.generate(torch.tensor([ids], device=DEVICE), **options)[0, -4:].tolist() for ids in prompts]
     assert [one.tokens for one in batched(model, prompts)] == wanted
     assert sent[-1]["packed"] and model.config._attn_implementation == "kgen"
+
+
+@pytest.mark.slow
+def test_generate_batch_compiled_and_so_padded():
+    (model, eager), prompt = pair("llama", transformers.AutoModelForCausalLM), [5, 9, 2]
+    wanted = eager.generate(torch.tensor([prompt], device=DEVICE), max_new_tokens=4, do_sample=False, eos_token_id=-1)
+    config = transformers.CompileConfig(backend="eager", mode=None, fullgraph=False)
+    assert batched(model, [prompt], varlen_compile_config=config)[0].tokens == wanted[0, -4:].tolist()
 
 
 def test_generate_batch_refuses_a_layer_that_needs_torch(caplog):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import kgen
 from kgen.integrations.huggingface import arguments, batching, documents, fallback, models
-from kgen.integrations.huggingface.lazy_mask import LazyMask, narrowed, values_of
+from kgen.integrations.huggingface.lazy_mask import LazyMask, is_unchanged, narrowed, values_of
 from kgen.integrations.huggingface.packing import Packing
 from kgen.integrations.huggingface.structure import Structure
 from kgen.ops.attention.options import LONGEST
@@ -75,9 +75,8 @@ def attend(
         fits = key.shape[:2] == value.shape[:2] and query.shape[0] == key.shape[0]
         if fits and mask is None and position_bias is None and not has_query_sinks and not obstacle:
             return _over_documents(query, key, value, structure, options), None
-    if isinstance(attention_mask, LazyMask) and (
-        structure.offsets is not None or (obstacle and not structure.is_plain())
-    ):
+    needs_values = structure.offsets is not None or (obstacle is not None and not structure.is_plain())
+    if needs_values and isinstance(attention_mask, LazyMask):
         dense = values_of(attention_mask)
         mask, structure = dense if mask is unnarrowed else _combined(dense, mask), Structure()
     if position_bias is not None:
@@ -126,10 +125,11 @@ def _over_rows(
 
 def _over_documents(query: Tensor, key: Tensor, value: Tensor, structure: Any, options: dict[str, Any]) -> Tensor:
     batch, _, length, _ = query.shape
-    tokens, offsets = [one.transpose(1, 2).flatten(0, 1) for one in (query, key, value)], structure.offsets
+    query, key, value = [one.transpose(1, 2).flatten(0, 1) for one in (query, key, value)]
     options = options | {"is_causal": structure.right == 0, "window": structure.window()}
     most = LONGEST if torch.compiler.is_compiling() else length  # or each length would need a graph
-    return kgen.varlen_attention(*tokens, offsets, offsets, most, most, **options).unflatten(0, (batch, length))
+    out = kgen.varlen_attention(query, key, value, structure.offsets, structure.offsets, most, most, **options)
+    return out.unflatten(0, (batch, length))
 
 
 def _over_requests(query: Tensor, offsets: Any, requests: batching.Requests, options: dict[str, Any]) -> Tensor:
@@ -144,7 +144,7 @@ def _mask_and_structure(
 ) -> tuple[Tensor | None, Structure]:
     queries, keys = query.shape[-2], key.shape[-2]
     if isinstance(mask, LazyMask):
-        if not mask.is_read and (mask.structure.is_plain() or mask.shape == (query.shape[0], 1, queries, keys)):
+        if is_unchanged(mask) and (mask.structure.is_plain() or mask.shape == (query.shape[0], 1, queries, keys)):
             return mask.structure.padding, mask.structure
         mask = values_of(mask)
     if mask is not None:  # it has causality in it, whatever the layer says

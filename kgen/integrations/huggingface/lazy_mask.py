@@ -33,21 +33,24 @@ _ONLY_READING = {
     *(getattr(Tensor, f"__{name}__") for name in _OPERATORS),
     torch.nn.functional.pad,
 }
+_VIEWS = {Tensor.__getitem__, Tensor.view, Tensor.reshape, Tensor.expand}
 
 
 class LazyMask(Tensor):
-    """[batch, 1, queries, keys]. On first use it turns into the plain tensor."""
+    """[batch, 1, queries, keys]. It turns into the plain tensor on any use that could change it."""
 
     structure: Structure
     dense: Tensor | None
     """Its values, once something has needed them."""
-    is_read: bool
+    is_exposed: bool
     """The model has the values, and may have changed them. In a graph the mask cannot change its class to say so."""
+    has_views: bool
+    """The model has views of the values, so their version says whether it has changed them."""
 
     @classmethod
     def of(cls, structure: Structure, shape: Any, dtype: torch.dtype, device: Any) -> "LazyMask":
         mask = torch.empty((), dtype=dtype, device=device).expand(shape).as_subclass(cls)
-        mask.structure, mask.dense, mask.is_read = structure, None, False
+        mask.structure, mask.dense, mask.is_exposed, mask.has_views = structure, None, False, False
         return mask
 
     @classmethod
@@ -56,7 +59,7 @@ class LazyMask(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if function in _METADATA:
                 return function(*args, **kwargs)
-            if args and isinstance(mask := args[0], cls) and not mask.is_read:
+            if args and isinstance(mask := args[0], cls) and is_unchanged(mask):
                 # Checkpointing, device maps and `generate` do these to a mask without caring what it holds.
                 if function in (Tensor.detach, Tensor.contiguous):
                     return mask
@@ -68,26 +71,38 @@ class LazyMask(Tensor):
                         return mask
                     if moved.dtype == mask.dtype:
                         return cls.of(mask.structure.to(moved.device), mask.shape, mask.dtype, moved.device)
-            # A checkpointed part of a graph may not change an object from outside it.
-            leaves_lazy = torch.compiler.is_compiling() and function in _ONLY_READING and "out" not in kwargs
+                    return values_of(mask).to(*args[1:], **kwargs)
+                # Checkpointing runs earlier layers again, and they must take the path that they took before.
+                may_be_checkpointed = not torch.compiler.is_compiling() and torch.is_grad_enabled()
+                if may_be_checkpointed and function in _VIEWS and not values_of(mask).is_inference():
+                    mask.has_views = True
+                    return function(values_of(mask), *args[1:], **kwargs)
+            leaves_lazy = function in _ONLY_READING and "out" not in kwargs
             args, kwargs = tree_map_only(LazyMask, values_of if leaves_lazy else _built, (args, kwargs))
         return function(*args, **kwargs)
 
 
+def is_unchanged(mask: LazyMask) -> bool:
+    """Whether its structure is sure to describe it still."""
+    if mask.has_views and (torch.compiler.is_compiling() or values_of(mask)._version):
+        return False
+    return not mask.is_exposed
+
+
 def values_of(mask: LazyMask) -> Tensor:
-    """For a layer that needs them. The mask stays lazy for the others."""
+    """For what only reads them. The mask stays lazy."""
     if mask.dense is not None:
         return mask.dense
     seen = mask.structure.seen(mask.shape, mask.device)
     dense = seen if mask.dtype == torch.bool else additive(seen, mask.dtype)
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling():  # a checkpointed part of a graph may not change an object from outside it
         mask.dense = dense
     return dense
 
 
 def _built(mask: Any) -> Tensor:
     dense = values_of(mask)
-    mask.dense, mask.is_read = dense, True
+    mask.dense, mask.is_exposed = dense, True
     if torch.compiler.is_compiling():
         return dense
     # The same object, so that it is built once, and attention sees what the model changes in place.

@@ -68,6 +68,8 @@ def _structure(
     pattern = patterns.pattern_of(options.get("mask_function", masking_utils.causal_mask_function))
     if pattern is None or not _can_be_lazy() or not queries or not keys:
         return None
+    if options.get("attention_mask") is not None and options["attention_mask"].ndim != 2:
+        return None
     # Only transformers' own groups are known to be unbroken runs. A model's come with `use_vmap`.
     if pattern.needs_groups if pattern.groups is None else options.get("use_vmap", False):
         return None
