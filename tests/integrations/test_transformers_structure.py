@@ -1,6 +1,7 @@
 """Windows, padding, static caches, packed batches and continuous batching reach kgen with no mask of length squared."""
 
 import functools
+import inspect
 import itertools
 from types import SimpleNamespace
 
@@ -270,6 +271,8 @@ def test_a_later_layer_may_read_the_mask_of_a_checkpointed_one(compiled, calls, 
         model.train().gradient_checkpointing_enable({"use_reentrant": False})
     if compiled:
         monkeypatch.setattr(kgen, "attention", attention)  # a checkpointed part of a graph can take no notes
+        layer = type(models[0].layers[0].self_attn)  # nor can it run the wrapper that the `kernels` package adds
+        monkeypatch.setattr(layer, "forward", inspect.unwrap(layer.forward))
         models[0].compile(backend="aot_eager", fullgraph=True)
     for model in models:
         model(**batch, use_cache=False)[0][..., 0].sum().backward()
