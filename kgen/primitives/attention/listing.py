@@ -174,6 +174,8 @@ def list_work(batch, work, room, wanted, cutting):
     """`work` has `room` for so many items. With `wanted`, blocks are cut into parts until there are about that many."""
     own = _sequences(batch, tl.program_id(0) - 1)
     _check(batch, own)
+    if (own.queries == 0) & (own.keys == 0) & (own.number < untag(batch.count)):
+        return  # a batch of a fixed size may be mostly empty sequences
     if wanted is None:
         _list(batch, own, work, room, None, cutting, 0 if batch.right is None else cutting.BLOCK)
     else:
