@@ -244,8 +244,11 @@ def test_more_layers_wait_for_the_device_no_more_often(batch, sent, monkeypatch)
     assert 0 < waits(1) == waits(3)
 
 
+@pytest.mark.parametrize("is_boolean", [True, False])
 @pytest.mark.parametrize("how", ["directly", "through a view", pytest.param("compiled", marks=pytest.mark.slow)])
-def test_a_layer_may_edit_its_mask(how):
+def test_a_layer_may_edit_its_mask(how, is_boolean, monkeypatch):
+    monkeypatch.setattr("kgen.integrations.huggingface.models.takes_boolean_masks", lambda kind: is_boolean)
+
     def hide_a_key(layer, args, kwargs):
         mask = kwargs["attention_mask"][..., :8] if how == "through a view" else kwargs["attention_mask"]
         mask[:, :, 6:, 5] = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min

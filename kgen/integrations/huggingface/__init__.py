@@ -10,13 +10,14 @@ def register() -> None:
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
 
-        from kgen.integrations.huggingface import attention, batching, hooks, masks, patterns
+        from kgen.integrations.huggingface import _dynamo, attention, batching, hooks, masks, patterns
     except ImportError as error:
         return warnings.warn(f'attn_implementation="kgen" will not work: {error}', RuntimeWarning, stacklevel=3)
     AttentionMaskInterface.register("kgen", masks.make_mask)
     AttentionInterface.register("kgen", attention.attend)
     if batching.has_paged_names():
         AttentionInterface.register(batching.PAGED, attention.attend_paged)
+    _dynamo.install()
     batching.install()
     patterns.install()
     return hooks.install()
