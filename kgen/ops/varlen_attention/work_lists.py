@@ -1,6 +1,5 @@
 """Launches the kernel that writes a work list: see kgen.primitives.attention.work."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,11 +14,8 @@ from kgen.primitives.attention.work import FIELDS, WorkList
 from kgen.primitives.tiles import tag, untag
 from kgen.strides import ceil_div
 
-Listing = Callable[[Arguments], Sizes]
-"""A kernel's `sizes`, until its config is chosen. The list depends on that, and yet must be launched first."""
-
 ONCE_CHOSEN = {"sizes": lambda arguments: arguments["sizes"](arguments)}
-"""The heuristic that makes a Listing into Sizes."""
+"""A heuristic that takes `sizes` as a function of the config. The list depends on that, yet must be launched first."""
 
 
 def listed(
