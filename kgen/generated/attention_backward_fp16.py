@@ -12,7 +12,7 @@ Each kernel recomputes p and owns the gradient that it sums. So there are no ato
 import triton
 import triton.language as tl
 
-from kgen.primitives.attention import heads, weights
+from kgen.primitives.attention import heads, weights, work
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.matmul import dot
@@ -22,19 +22,7 @@ from kgen.primitives.tiles import offset, unravel, untag
 
 
 @triton.jit
-def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, dsinks, sizes, rules, ROWS: tl.constexpr):
-    """Stores each query's lse, delta and lse_rest, which the other kernels read, and its share of a sink's gradient."""
-    SLICES: tl.constexpr = weights.TERM_ROWS // ROWS
-    if sizes.work is None:
-        blocks = tl.cdiv(untag(sizes.queries), weights.TERM_ROWS) * SLICES
-        head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
-        group = heads.group_of(head // sizes.GROUP, sizes)
-    else:
-        head = tl.program_id(0) // SLICES
-        group, item = heads.listed_block(head // sizes.GROUP, sizes)
-        if group.sequence.queries == 0:
-            return
-        start = (item.block * SLICES + tl.program_id(0) % SLICES) * ROWS
+def _find_terms(dout, dlse, out, lse, lse_rest, terms, dsinks, group, head, start, sizes, rules, ROWS: tl.constexpr):
     rows = heads.rows_of(group, head % sizes.GROUP, start + tl.arange(0, ROWS)[:, None], start, start + ROWS, sizes)
     dout_tile, out_tile = heads.load_rows(dout, rows, sizes.VALUE_HEAD), heads.load_rows(out, rows, sizes.VALUE_HEAD)
     # delta = dout . out - dlse
@@ -45,6 +33,24 @@ def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, dsinks, sizes, r
     weights.store_terms(terms, rows, row_terms, sizes)
     if dsinks is not None:
         tl.store(dsinks + heads.row_number(rows, sizes), weights.sink_gradient(row_terms, rows, rules), rows.live)
+
+
+@triton.jit
+def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, dsinks, sizes, rules, ROWS: tl.constexpr):
+    """Stores each query's lse, delta and lse_rest, which the other kernels read, and its share of a sink's gradient."""
+    SLICES: tl.constexpr = weights.TERM_ROWS // ROWS
+    if sizes.work is None:
+        blocks = tl.cdiv(untag(sizes.queries), weights.TERM_ROWS) * SLICES
+        head, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * ROWS
+        group = heads.group_of(head // sizes.GROUP, sizes)
+        _find_terms(dout, dlse, out, lse, lse_rest, terms, dsinks, group, head, start, sizes, rules, ROWS)
+    else:
+        count = work.item_count(sizes.work) * untag(sizes.kv_heads) * sizes.GROUP * SLICES
+        for turn in range(tl.cdiv(count - tl.program_id(0), tl.num_programs(0))):
+            number = turn * tl.num_programs(0) + tl.program_id(0)
+            group, item = heads.listed_block(number // SLICES // sizes.GROUP, sizes)
+            head, start = number // SLICES, (item.block * SLICES + number % SLICES) * ROWS
+            _find_terms(dout, dlse, out, lse, lse_rest, terms, dsinks, group, head, start, sizes, rules, ROWS)
 
 
 @triton.jit

@@ -12,39 +12,50 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from kgen.primitives.attention import heads, weights, work
 from kgen.primitives.attention.band import band_of, keys_seen
 from kgen.primitives.attention.dropout import dropped
-from kgen.primitives.attention.matmul import dot, widened
+from kgen.primitives.attention.matmul import as_float16, dot, widened
 from kgen.primitives.attention.scores import capped, load_mask, masked, of_head
 from kgen.primitives.tiles import untag
 
 
 @triton.jit
-def _attend(state, q, k, v, rows, band, start, first, end, sizes, rules, KEYS: tl.constexpr, STREAM: tl.constexpr):
+def _attend(
+    state, q, k, v, rows, band, start, first, end, sizes, rules, KEYS: tl.constexpr,
+    STREAM: tl.constexpr = False, pages=None, gain=None, EARLY: tl.constexpr = 0,
+):
     """Takes in the tile of keys at `start`. STREAM is for keys that no other program reads: L2 need not keep them."""
     acc, row_max, row_sum = state
     key = start + tl.arange(0, KEYS)
-    k, v = heads.load_keys(k, v, rows.group, key, first, end, sizes, STREAM)
+    k, v = heads.load_keys(k, v, rows.group, key, first, end, sizes, STREAM, pages)
     mask = load_mask(rows, key[None, :], sizes, rules)
-    products = dot(q, widened(k, q.dtype).T, None, rules.TF32)
-    if rules.k_scale is not None:
-        products *= of_head(rules.k_scale, rows.group.kv_head)
+    products = dot(q, widened(k, q.dtype, EARLY > 1).T, None, rules.TF32)
+    if gain is not None:
+        products *= gain
     # s = mask(cap(scale * q @ k.T))
     scores = masked(capped(products, rules), mask, rows, key[None, :], start, band, rules)
     # p = exp(s - row_max), under the new row_max
     p, rescale, row_max, row_sum = weights.fold(scores, row_max, row_sum, rules)
     # acc = acc * rescale + dropout(p) @ v
-    acc = dot(dropped(p, rows, key[None, :], rules), widened(v, q.dtype), acc * rescale[:, None], rules.TF32)
+    acc = dot(dropped(p, rows, key[None, :], rules), widened(v, q.dtype, EARLY > 0), acc * rescale[:, None], rules.TF32)
     return acc, row_max, row_sum
 
 
 @triton.jit
-def _attend_to_part(q, k, v, rows, part, parts, sizes, rules, KEYS: tl.constexpr, STREAM: tl.constexpr):
+def _attend_to_part(q, k, v, rows, part, parts, sizes, rules, KEYS: tl.constexpr, STREAM: tl.constexpr, EARLY: tl.constexpr = 0):
     """The state after one of several equal shares of the keys that these rows see."""
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.initial_state(sizes, rows.query.shape[0])
+    gain = None if rules.k_scale is None else of_head(rules.k_scale, rows.group.kv_head)
+    if k.ptr.dtype.element_ty.is_fp8():
+        q_tile, unit = as_float16(q_tile)
+        gain = unit if gain is None else unit * gain
     tiles = tl.cdiv(end, KEYS) - first // KEYS
-    for tile in range(first // KEYS + tiles * part // parts, first // KEYS + tiles * (part + 1) // parts):
-        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, STREAM)
+    first_tile, end_tile = first // KEYS + tiles * part // parts, first // KEYS + tiles * (part + 1) // parts
+    # The table is read one tile ahead, so that K and V do not wait for it.
+    ahead = heads.pages_of(rows.group, first_tile * KEYS, end, sizes, KEYS)
+    for tile in range(first_tile, end_tile):
+        pages, ahead = ahead, heads.pages_of(rows.group, tile * KEYS + KEYS, end, sizes, KEYS)
+        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, STREAM, pages, gain, EARLY)
     return state
 
 
@@ -61,7 +72,7 @@ def attention_one_tile_bf16(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.initial_state(sizes, ROWS)
-    state = _attend(state, q_tile, k, v, rows, band, 0, first, end, sizes, rules, KEYS, False)
+    state = _attend(state, q_tile, k, v, rows, band, 0, first, end, sizes, rules, KEYS)
     acc, row_max, row_sum = state
     _store(out, lse, lse_rest, rows, acc, row_max[:, None], row_sum[:, None], sizes, rules)
 
@@ -73,7 +84,7 @@ def attention_online_bf16(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.co
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.initial_state(sizes, ROWS)
     for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
-        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, False)
+        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS)
     acc, row_max, row_sum = state
     _store(out, lse, lse_rest, rows, acc, row_max[:, None], row_sum[:, None], sizes, rules)
 
@@ -146,13 +157,17 @@ def _first_partial(item, kv_head, row, sizes, ROWS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["waves"])
 def attention_listed_bf16(
-    q, k, v, out, lse, partials, waves, sizes, rules, ROWS: tl.constexpr, KEYS: tl.constexpr, STREAM: tl.constexpr,
+    q, k, v, out, lse, partials, waves, sizes, rules,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr, STREAM: tl.constexpr, EARLY: tl.constexpr = 0,
 ):
     """For a packed batch: a program takes one item of the work list, for one group."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
     group, item = heads.listed_block(tl.program_id(0), sizes)
     if group.sequence.queries > 0:
         rows = heads.rows_in_block(group, item.block, sizes, ROWS)
-        acc, row_max, row_sum = _attend_to_part(q, k, v, rows, item.part, item.parts, sizes, rules, KEYS, STREAM)
+        acc, row_max, row_sum = _attend_to_part(q, k, v, rows, item.part, item.parts, sizes, rules, KEYS, STREAM, EARLY)
         if item.parts == 1:
             _store(out, lse, None, rows, acc, row_max[:, None], row_sum[:, None], sizes, rules)
         else:
@@ -161,9 +176,11 @@ def attention_listed_bf16(
 
 
 @triton.jit(do_not_specialize=["most_rows"])
-def attention_listed_merge_bf16(partials, out, lse, most_rows, sizes, rules, ROWS: tl.constexpr):
+def attention_listed_merge_bf16(partials, out, lse, most_rows, sizes, rules, ROWS: tl.constexpr, PDL: tl.constexpr):
     """Merges the blocks that were cut into parts, one row at a time. No block has more than `most_rows`."""
     kv_heads = untag(sizes.kv_heads)
+    if PDL:
+        gdc_wait()
     for index in range(tl.program_id(0), work.cut_count(sizes.work) * kv_heads * most_rows, tl.num_programs(0)):
         item, place = work.cut_at(sizes.work, index // most_rows // kv_heads), index % most_rows
         group = heads.group_in(item.sequence, index // most_rows % kv_heads)

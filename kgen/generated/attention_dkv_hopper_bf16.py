@@ -47,6 +47,18 @@ def _rows_of(block, iteration, tile, sizes, ROWS: gl.constexpr, PARTS: gl.conste
 
 
 @gluon.jit
+def _wait_for_queries(pipe, step, rows, sizes):
+    """Tiles of q, dout and the terms. Past a packed sequence's end lie another's terms, or none, and they are zeroed.
+
+    q and dout are zeros there too, so those rows add nothing.
+    """
+    tiles = wait_for(pipe, step)
+    if sizes.work is not None:
+        hopper.zero_columns_from(tiles[2], rows.end - rows.first)
+    return tiles
+
+
+@gluon.jit
 def _term(terms, TERM: gl.constexpr):
     return terms.slice(TERM, 1).load(hopper.accumulator_layout(terms.shape[1]))
 
@@ -84,7 +96,7 @@ def _dkv_consumer(
         for tile in range(block.tiles):
             rows = _rows_of(block, iteration, tile, sizes, ROWS, PARTS)
             k, v = held(block_pipe, block_step, tile)
-            q_tile, dout_tile, terms = wait_for(q_pipe, step + tile)
+            q_tile, dout_tile, terms = _wait_for_queries(q_pipe, step + tile, rows, sizes)
             # k @ q.T, and dp.T = v @ dout.T
             qk_token, dp_token = hopper.start_product(k, q_tile), hopper.start_product(v, dout_tile)
             p, p_capped = _weights(qk_token, 1, terms, rows, key, first_key, block.band, sizes, rules)
@@ -151,7 +163,7 @@ def _unordered_consumer(
         for tile in range(block.tiles):
             rows = _rows_of(block, iteration, tile, sizes, ROWS, PARTS)
             k, v = held(block_pipe, block_step, tile)
-            q_tile, dout_tile, terms = wait_for(q_pipe, step + tile)
+            q_tile, dout_tile, terms = _wait_for_queries(q_pipe, step + tile, rows, sizes)
             # k @ q.T, and dp.T = v @ dout.T
             qk_token, dp_token = hopper.start_product(k, q_tile), hopper.start_product(v, dout_tile)
             p, p_capped = _weights(qk_token, 1, terms, rows, key, first_key, block.band, sizes, rules)
@@ -234,7 +246,7 @@ def _wide_consumer(
         for tile in range(block.tiles):
             rows = _rows_of(block, iteration, tile, sizes, ROWS, PARTS)
             k, v = held(block_pipe, iteration, tile)
-            q_tile, dout_tile, terms = wait_for(q_pipe, step + tile)
+            q_tile, dout_tile, terms = _wait_for_queries(q_pipe, step + tile, rows, sizes)
             if CONSUMER == 0:
                 qk_token = hopper.start_product(k, q_tile)
                 p, p_capped = _weights(qk_token, 0, terms, rows, key, block.start, block.band, sizes, rules)

@@ -12,10 +12,10 @@ from kgen.ops.attention.configs import Space
 from kgen.ops.attention.plain import attention_kernel, term_rows
 from kgen.ops.kernels import Arguments
 from kgen.ops.varlen_attention.problems import BatchProblem, decoding_queries
-from kgen.ops.varlen_attention.work_lists import ONCE_CHOSEN, by_items, listed
+from kgen.ops.varlen_attention.work_lists import ONCE_CHOSEN, by_items, listed, overlapped
 from kgen.primitives.attention.heads import padded
 from kgen.primitives.attention.listing import ALL, SHORT, list_work
-from kgen.primitives.attention.weights import TERM_ROWS, TERMS
+from kgen.primitives.attention.weights import TERM_ROWS, TERM_STEP, TERMS
 from kgen.primitives.tiles import untag
 from kgen.strides import ceil_div
 
@@ -65,20 +65,21 @@ def launch_split(problem: BatchProblem, list_work: Any, attend: Any, merge: Any,
         wanted = _wanted(chosen, problem.groups)
         return listed(problem, list_work, chosen["ROWS"], rows_per_query=problem.group, which=which, wanted=wanted)
 
-    chosen = attend[by_items](**problem.arguments("q", "k", "v", "out", "lse") | {"sizes": listing})
+    chosen = attend[by_items](**problem.arguments("q", "k", "v", "out", "lse") | {"sizes": listing}, **overlapped())
     most_queries = decoding_queries(problem.group) if which is SHORT else untag(problem.batch.most_queries)
     rows = max(1, min(chosen["ROWS"], most_queries * problem.group))
     programs = min(_wanted(chosen, problem.groups) * problem.groups * rows, MERGING_WAVES * current_gpu().sm_count)
     arguments = problem.arguments("out", "lse") | {"sizes": chosen["sizes"]}
-    merge[(programs,)](chosen["partials"], **arguments, most_rows=rows, ROWS=chosen["ROWS"], num_stages=1)
+    merge[(programs,)](chosen["partials"], **arguments, most_rows=rows, ROWS=chosen["ROWS"], num_stages=1, **overlapped())
 
 
 def launch_terms(problem: BatchProblem, list_work: Any, kernel: Any) -> Buffer:
-    pitch = (ceil_div(problem.queries, TERM_ROWS.value) + problem.sequences) * TERM_ROWS.value
+    pitch = ceil_div(problem.queries + problem.sequences * TERM_STEP.value, TERM_ROWS.value) * TERM_ROWS.value
     terms, rows = Buffer((problem.groups * problem.group, 1, TERMS.value, pitch), torch.float32), term_rows(problem)
     arguments = problem.arguments("dout", "dlse", "out", "lse", "lse_rest", "dsinks")
     arguments["sizes"] = sizes = listed(problem, list_work, TERM_ROWS.value)
-    kernel[(sizes.work.room * terms.shape[0] * (TERM_ROWS.value // rows),)](**arguments, terms=terms, ROWS=rows)
+    items = min(sizes.work.room, 4 * ceil_div(problem.queries, TERM_ROWS.value))  # most sequences may be empty
+    kernel[(items * terms.shape[0] * (TERM_ROWS.value // rows),)](**arguments, terms=terms, ROWS=rows)
     return terms
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from triton.language import constexpr
 
-from kgen.autotune import Buffer
+from kgen.autotune import Buffer, current_gpu
 from kgen.ops.kernels import Arguments
 from kgen.ops.varlen_attention.problems import BatchProblem, decoding_queries
 from kgen.primitives.attention.heads import Sizes
@@ -16,6 +16,11 @@ from kgen.strides import ceil_div
 
 ONCE_CHOSEN = {"sizes": lambda arguments: arguments["sizes"](arguments)}
 """A heuristic that takes `sizes` as a function of the config. The list depends on that, yet must be launched first."""
+
+
+def overlapped() -> dict[str, bool]:
+    """For a launch that may start while the one before still runs: a programmatic dependent launch."""
+    return dict.fromkeys(("PDL", "launch_pdl"), current_gpu().capability >= (9, 0))
 
 
 def listed(
@@ -35,7 +40,7 @@ def listed(
     room = ceil_div(problem.keys if of_keys else tokens * rows_per_query, block) + problem.sequences + (wanted or 0)
     items = Buffer((1 + room, FIELDS.value), torch.int32)
     cutting = Cutting(*map(constexpr, (of_keys, block, rows_per_query, which, few)))
-    list_work[(problem.sequences,)](problem.batch, items, room, wanted, cutting, debug=True, sanitize_overflow=False)
+    list_work[(problem.sequences,)](problem.batch, items, room, wanted, cutting, overlapped()["PDL"], debug=True, sanitize_overflow=False)
     return problem.shape._replace(work=WorkList(items, tag(problem.sequences)))
 
 

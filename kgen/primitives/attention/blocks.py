@@ -149,11 +149,9 @@ def produce_keys(pipe, step, descriptor, block, start, sizes):
     else:
         KEYS: gl.constexpr = pipe.buffers[0].shape[-2]
         ROWS: gl.constexpr = slab_rows(sizes.PAGE, KEYS)
-        places = ()
-        for slab in gl.static_range(KEYS // ROWS):
-            key = start + slab * ROWS
-            page = heads.page_of(block.group.sequence, key, key < block.band.length, sizes)
-            places += ((page, block.group.kv_head, key % sizes.PAGE),)
+        pages, places = heads.pages_of(block.group, start, block.band.length, sizes, KEYS), ()
+        for slab in gl.static_range(len(pages)):
+            places += ((pages[slab], block.group.kv_head, ((start + slab * ROWS).to(gl.uint32) % sizes.PAGE).to(gl.int32)),)
         hopper.produce_slabs(pipe, step, descriptor, places)
 
 

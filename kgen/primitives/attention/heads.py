@@ -87,7 +87,7 @@ def padded(size):
 
 @triton.constexpr_function
 def slab_rows(page_size, keys):
-    """The TMA unit loads a paged tile in *slabs*: so many keys, which lie in one page, by 64 columns at most."""
+    """A paged tile is loaded in *slabs* of so many keys, each of which lies in one page."""
     return min(page_size & -page_size, keys)
 
 
@@ -211,13 +211,15 @@ def store_rows(operand, rows, tile, SIZE: tl.constexpr):
 
 
 @triton.jit
-def load_keys(k, v, group, keys, first, end, sizes, STREAM: tl.constexpr = False):
+def load_keys(k, v, group, keys, first, end, sizes, STREAM: tl.constexpr = False, pages=None):
     """K and V at `keys`. Outside [first, end) they may hold NaN, which a weight of 0 would not cancel."""
     key = keys[:, None]
     live = (key >= first) & (key < end)
     if sizes.pages is not None:
-        page = page_of(group.sequence, key, live, sizes)
-        place, row = Group(group.number, (page,), group.kv_head, ()), key % sizes.PAGE
+        slab, page = tl.arange(0, key.shape[0])[:, None] // (key.shape[0] // len(pages)), pages[0]
+        for i in tl.static_range(1, len(pages)):
+            page = tl.where(slab == i, pages[i], page)
+        place, row = Group(group.number, (page,), group.kv_head, ()), key.to(tl.uint32) % sizes.PAGE
     else:
         place, row = group, key if sizes.work is None else key + group.sequence.first_key
     return (
@@ -227,10 +229,17 @@ def load_keys(k, v, group, keys, first, end, sizes, STREAM: tl.constexpr = False
 
 
 @triton.jit
-def page_of(sequence, key, live, sizes):
-    pages = sizes.pages
-    row = pages.table + sequence.number.to(tl.int64) * untag(pages.row_stride)
-    return tl.load(row + (key // sizes.PAGE).to(tl.int64) * untag(pages.column_stride), live, 0).to(tl.int32)
+def pages_of(group, start, end, sizes, KEYS: tl.constexpr):
+    """The page of each slab of the tile at `start`, or 0 from `end` on. With no paged cache, ()."""
+    found = ()
+    if sizes.pages is not None:
+        pages = sizes.pages
+        ROWS: tl.constexpr = slab_rows(sizes.PAGE, KEYS)
+        row = pages.table + group.sequence.number.to(tl.int64) * untag(pages.row_stride)
+        for first in tl.static_range(0, KEYS, ROWS):
+            column = (tl.cast(start + first, tl.uint32) // sizes.PAGE).to(tl.int64)
+            found += (tl.load(row + column * untag(pages.column_stride), start + first < end, 0).to(tl.int32),)
+    return found
 
 
 @triton.jit

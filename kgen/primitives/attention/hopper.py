@@ -33,6 +33,7 @@ def tma_add(descriptor: Any, coordinates: Any, buffer: Any, _semantic: Any = Non
 CONSUMER_ROWS = gl.constexpr(64)
 # An accumulator's layout repeats after so many columns.
 THREAD_COLUMNS = gl.constexpr(8)
+FOUR_ROWS = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
 SIXTEEN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -261,6 +262,16 @@ def zero_rows_from(tile, first):
         for start in gl.static_range(0, gl.constexpr(tile.shape[0]), 16):
             part, row = tile.slice(start, 16), start + gl.arange(0, 16, gl.SliceLayout(1, SIXTEEN_ROWS))
             part.store(gl.where(row[:, None] < first, part.load(SIXTEEN_ROWS), 0.0).to(tile.dtype))
+        hopper.fence_async_shared()
+        partition_barrier()
+
+
+@gluon.jit
+def zero_columns_from(tile, first):
+    """As `zero_rows_from`, for a tile of four rows."""
+    if first < tile.shape[1]:
+        column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, FOUR_ROWS))
+        tile.store(gl.where(column[None, :] < first, tile.load(FOUR_ROWS), 0.0))
         hopper.fence_async_shared()
         partition_barrier()
 

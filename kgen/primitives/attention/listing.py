@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from kgen.primitives.assertions import require
 from kgen.primitives.attention.work import FIELDS, Sequence
@@ -131,24 +132,45 @@ def _tally(batch, sequence, part_keys, cutting):
 
 
 @triton.jit
-def _part_keys(batch, wanted, cutting):
+def _used(batch):
+    """From this sequence on, all are empty. A batch of a fixed size may end in thousands of those."""
+    count = untag(batch.count)
+    used = count
+    if count > OTHERS:
+        probe = tl.minimum(tl.arange(0, OTHERS) * tl.cdiv(count, OTHERS), count)
+        is_end = _entry(batch.query_offsets, probe, True) == _entry(batch.query_offsets, count, True)
+        if batch.key_offsets is not None:
+            is_end &= _entry(batch.key_offsets, probe, True) == _entry(batch.key_offsets, count, True)
+        used = tl.min(tl.where(is_end, probe, count))
+    return used
+
+
+@triton.jit
+def _numbers(batch, start, used):
+    """The next OTHERS sequences. After the last that is used comes the gap at the end."""
+    place = start + tl.arange(0, OTHERS)
+    return tl.where(place < used, place, place - used + untag(batch.count))
+
+
+@triton.jit
+def _part_keys(batch, used, wanted, cutting):
     """So that the batch comes to about `wanted` items of equal work."""
     work = tl.zeros([OTHERS], tl.int64)
-    for start in range(-1, untag(batch.count) + 1, OTHERS):
-        others = _sequences(batch, start + tl.arange(0, OTHERS))
+    for start in range(-1, used, OTHERS):
+        others = _sequences(batch, _numbers(batch, start, used))
         work += _tally(batch, others, None, cutting).blocks * (others.length - _first_key_seen(batch, others))
     return tl.maximum(tl.cdiv(tl.sum(work), wanted), FEWEST_KEYS)
 
 
 @triton.jit
-def _places(batch, number, cost, part_keys, cutting, FALL: tl.constexpr):
+def _places(batch, used, number, cost, part_keys, cutting, FALL: tl.constexpr):
     """How many items of the other sequences come before this one's items, which have these costs.
 
     Each item of a sequence costs FALL less than the one before. Among equal costs, the earlier sequence is first.
     """
     before = tl.zeros([OWN, OTHERS], tl.int32)
-    for start in range(-1, untag(batch.count) + 1, OTHERS):
-        other = start + tl.arange(0, OTHERS)
+    for start in range(-1, used + 1, OTHERS):
+        other = _numbers(batch, start, used)
         tally = _tally(batch, _sequences(batch, other), part_keys, cutting)
         items = tl.where(other == number, 0, tally.blocks * tally.parts).to(tl.int32)[None, :]
         lead = (tally.cost + (other < number))[None, :] - cost[:, None]
@@ -170,26 +192,29 @@ def _totals(batch, end, part_keys, cutting):
 
 
 @triton.jit(do_not_specialize=["room", "wanted"])
-def list_work(batch, work, room, wanted, cutting):
+def list_work(batch, work, room, wanted, cutting, PDL: tl.constexpr):
     """`work` has `room` for so many items. With `wanted`, blocks are cut into parts until there are about that many."""
+    if PDL:
+        gdc_launch_dependents()
     own = _sequences(batch, tl.program_id(0) - 1)
     _check(batch, own)
     if (own.queries == 0) & (own.keys == 0) & (own.number < untag(batch.count)):
-        return  # a batch of a fixed size may be mostly empty sequences
+        return
+    used = _used(batch)
     if wanted is None:
-        _list(batch, own, work, room, None, cutting, 0 if batch.right is None else cutting.BLOCK)
+        _list(batch, used, own, work, room, None, cutting, 0 if batch.right is None else cutting.BLOCK)
     else:
-        _list(batch, own, work, room, _part_keys(batch, wanted, cutting), cutting, 0)
+        _list(batch, used, own, work, room, _part_keys(batch, used, wanted, cutting), cutting, 0)
 
 
 @triton.jit
-def _list(batch, own, work, room, part_keys, cutting, FALL: tl.constexpr):
+def _list(batch, used, own, work, room, part_keys, cutting, FALL: tl.constexpr):
     blocks, parts, first_cost = _tally(batch, own, part_keys, cutting)
-    items, cuts, partials = _totals(batch, own.number, part_keys, cutting)
+    items, cuts, partials = _totals(batch, tl.minimum(own.number, used), part_keys, cutting)
     blocks, parts = blocks.to(tl.int32), parts.to(tl.int32)
     for start in range(0, blocks * parts, OWN):
         item = start + tl.arange(0, OWN)
-        place = item + _places(batch, own.number, first_cost - item * FALL, part_keys, cutting, FALL)
+        place = item + _places(batch, used, own.number, first_cost - item * FALL, part_keys, cutting, FALL)
         # Another sequence may be about to fail its checks, and the list has room only for a sound batch.
         live = (item < blocks * parts) & (place >= 0) & (place < room)
         block, part = item // parts, item % parts

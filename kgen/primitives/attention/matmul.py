@@ -30,9 +30,23 @@ def dot(a, b, accumulator, TF32: tl.constexpr, FINE: tl.constexpr = False):
 
 
 @triton.jit
-def widened(tile, DTYPE: tl.constexpr):
+def widened(tile, DTYPE: tl.constexpr, EARLY: tl.constexpr = False):
     """A tile of a float8 cache, as the tensor cores take it beside a query. That is exact."""
+    if EARLY and tile.dtype.is_fp8():
+        tile = tl.inline_asm_elementwise("{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b;}", "=r,=r,r", [tile.to(tl.int8, bitcast=True)], tl.float16, is_pure=False, pack=4)
     return (tile.to(tl.float32) if INTERPRETING else tile).to(DTYPE) if tile.dtype != DTYPE else tile
+
+
+@triton.jit
+def as_float16(tile):
+    """A bfloat16 tile as float16 times a power of two for each row. Float8 widens to float16 in a third of the steps.
+
+    A row's largest value lands near 2^14, so values down to 2^-31 of it keep all their bits.
+    """
+    largest = tl.maximum(tl.max(tl.abs(tile.to(tl.float32)), 1, keep_dims=True), 2.0**-100)
+    unit = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
+    unit = tl.minimum(unit, 2.0**113)  # an infinity
+    return (tile.to(tl.float32) / unit).to(tl.float16), unit
 
 
 @triton.jit

@@ -29,6 +29,8 @@ LOWEST = tl.constexpr(-FLOAT32_MAX.value)
 # The *terms*: what the backward pass keeps for each query. delta = dout . out - dlse.
 LSE, DELTA, LSE_REST, TERMS = (tl.constexpr(index) for index in range(4))
 TERM_ROWS = tl.constexpr(128)
+TERM_STEP = tl.constexpr(4)
+"""The TMA unit starts a tile on a multiple of 16 bytes, and so each sequence of a packed batch does."""
 
 
 @triton.jit
@@ -117,15 +119,16 @@ def store_lse(lse, lse_rest, rows, row_max, row_sum, sizes, rules):
 
 @triton.jit
 def term_pitch(sizes):
-    tiles = tl.cdiv(untag(sizes.queries), TERM_ROWS)
-    return (tiles if sizes.work is None else tiles + untag(sizes.work.sequences)) * TERM_ROWS
+    columns = untag(sizes.queries)
+    if sizes.work is not None:
+        columns += untag(sizes.work.sequences) * TERM_STEP
+    return tl.cdiv(columns, TERM_ROWS) * TERM_ROWS
 
 
 @triton.jit
 def term_column(group, query):
-    """Each sequence of a packed batch starts on a tile of its own."""
     if len(group.sequence):
-        query += (group.sequence.first_query // TERM_ROWS + group.sequence.number + 1) * TERM_ROWS
+        query += (group.sequence.first_query // TERM_STEP + group.sequence.number + 1) * TERM_STEP
     return query
 
 
@@ -148,7 +151,7 @@ def terms_of(lse, lse_rest, delta, rows, sizes, rules):
 @triton.jit
 def store_terms(terms, rows, values, sizes):
     for term in tl.static_range(TERMS):
-        tl.store(term_pointers(terms, rows, term, sizes), values[term])
+        tl.store(term_pointers(terms, rows, term, sizes), values[term], None if sizes.work is None else rows.live)
 
 
 @triton.jit
