@@ -36,9 +36,11 @@ def windows(length: int = 8192, window: int = 1024) -> dict[str, Run]:
         mask = create_sliding_window_causal_mask(layer.config, hidden, attention_mask=None, past_key_values=None)
         return ALL_ATTENTION_FUNCTIONS["kgen"](layer, q, k, v, mask, sliding_window=window)
 
+    dense = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - window)
     return {
         "window=": lambda: kgen.attention(q, k, v, is_causal=True, enable_gqa=True, window=(window - 1, 0)),
         "a window through transformers": through_transformers,
+        "a window as a boolean mask": lambda: kgen.attention(q, k, v, dense, enable_gqa=True),
     }
 
 

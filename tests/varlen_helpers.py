@@ -71,7 +71,8 @@ def check(q, k, v, *rest, sinks=None, through_lse=False, **options):
     actual = with_gradients(ours, tensors, *incoming)
     exact = with_gradients(theirs, [tensor.double() for tensor in tensors], *incoming)
     for name, result, wanted in zip(["out", "lse", "dq", "dk", "dv", "dsinks"], actual, exact, strict=False):
-        eps = 2 * rounding_step(q.dtype) if name.startswith("d") else None
+        # A sink's gradient is one sum of terms of both signs.
+        eps = (4 if name == "dsinks" else 2) * rounding_step(q.dtype) if name.startswith("d") else None
         assert_close(result, wanted, name, 2**-16 if name == "lse" and q.dtype != torch.float32 else eps)
     return actual
 

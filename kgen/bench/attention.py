@@ -74,13 +74,21 @@ def _sdpa(
         seen = _seen(q.shape[-2], k.shape[-2], options, q.device)
         hidden = -math.inf if mask is None or mask.is_floating_point() else False
         mask = (q.new_zeros(()) if mask is None else mask).where(seen, hidden)
-    given = mask, options.dropout_p, is_causal, q.shape[1] != k.shape[1]
-    if options.softcap or (backend and not (q.is_cuda and _CAN_USE[backend](cuda.SDPAParams(q, k, v, *given)))):
+    # This backend has no grouped heads. It is the only fused one for heads of 512, so it gets copies of K and V.
+    copies = q.shape[1] // k.shape[1] if backend == SDPBackend.EFFICIENT_ATTENTION else 1
+    given = mask, options.dropout_p, is_causal, q.shape[1] != k.shape[1] * copies
+
+    def copied(*tensors: Tensor) -> Any:
+        return [tensor.repeat_interleave(copies, 1) if copies > 1 else tensor for tensor in tensors]
+
+    if options.softcap or (
+        backend and not (q.is_cuda and _CAN_USE[backend](cuda.SDPAParams(q, *copied(k, v), *given)))
+    ):
         return None
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with nullcontext() if backend is None else sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, k, v, *given[:3], enable_gqa=given[3])
+            return scaled_dot_product_attention(q, *copied(k, v), *given[:3], enable_gqa=given[3])
 
     return attend
 

@@ -12,7 +12,7 @@ Each kernel recomputes p and owns the gradient that it sums. So there are no ato
 import triton
 import triton.language as tl
 
-from kgen.primitives.attention import heads, weights, work
+from kgen.primitives.attention import heads, tile_lists, weights, work
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.matmul import dot
@@ -54,10 +54,10 @@ def attention_terms_bf16(dout, dlse, out, lse, lse_rest, terms, dsinks, sizes, r
 
 
 @triton.jit
-def _gradients(products, dp, terms, rows, key, first_key, band, sizes, rules):
+def _gradients(products, dp, terms, rows, key, first_key, is_partial, band, sizes, rules):
     """p, ds, and ds taken back through the softcap."""
     lse, delta, lse_rest = terms
-    scores, mask = capped(products, rules), load_mask(rows, key, sizes, rules)
+    scores, mask = capped(products, rules), load_mask(rows, key, is_partial, sizes, rules)
     # p = exp(s - lse), and ds = p * (dp - delta)
     p = weights.recomputed(masked(scores, mask, rows, key, first_key, band, rules), lse, lse_rest, rules)
     ds = weights.score_gradient(p, dp, delta, rows, key, rules)
@@ -72,12 +72,14 @@ def attention_dq_bf16(q, k, v, dout, terms, dq, sizes, rules, ROWS: tl.constexpr
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, dout_tile = heads.load_rows(q, rows, sizes.HEAD), heads.load_rows(dout, rows, sizes.VALUE_HEAD)
     row_terms, dq_tile = weights.load_terms(terms, rows, sizes), tl.zeros(q_tile.shape, tl.float32)
-    for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
-        key = tile * KEYS + tl.arange(0, KEYS)
+    entries = tile_lists.list_of(rows.group, tl.program_id(0), rules)
+    for step in range(tile_lists.count(entries, tl.cdiv(end, KEYS) - first // KEYS)):
+        start, is_partial = tile_lists.start_at(entries, step, first, KEYS)
+        key = start + tl.arange(0, KEYS)
         k_tile, v_tile = heads.load_keys(k, v, rows.group, key, first, end, sizes)
         # q @ k.T, and dp = dout @ v.T
         products, dp = dot(q_tile, k_tile.T, None, rules.TF32), dot(dout_tile, v_tile.T, None, rules.TF32)
-        _, _, ds = _gradients(products, dp, row_terms, rows, key[None, :], tile * KEYS, band, sizes, rules)
+        _, _, ds = _gradients(products, dp, row_terms, rows, key[None, :], start, is_partial, band, sizes, rules)
         dq_tile = dot(ds, k_tile, dq_tile, rules.TF32)  # dq += ds @ k
     heads.store_rows(dq, rows, dq_tile * rules.scale, sizes.HEAD)
 
@@ -91,16 +93,18 @@ def attention_dkv_bf16(q, k, v, dout, terms, dk, dv, sizes, rules, ROWS: tl.cons
     k_tile, v_tile = heads.load_keys(k, v, group, key, first_key, end_key, sizes)
     dk_tile, dv_tile = tl.zeros(k_tile.shape, tl.float32), tl.zeros(v_tile.shape, tl.float32)
     first, end = queries_seeing(band, start, start + KEYS, rules)
+    entries = tile_lists.list_of(group, tl.program_id(0), rules)
     for member in range(sizes.GROUP):
-        for tile in range(first // ROWS, tl.cdiv(end, ROWS)):
-            query, bounds = tile * ROWS + tl.arange(0, ROWS), (tile * ROWS, tile * ROWS + ROWS)
+        for step in range(tile_lists.count(entries, tl.cdiv(end, ROWS) - first // ROWS)):
+            first_query, is_partial = tile_lists.start_at(entries, step, first, ROWS)
+            query, bounds = first_query + tl.arange(0, ROWS), (first_query, first_query + ROWS)
             down = heads.rows_of(group, member, query[:, None], *bounds, sizes)
             rows = heads.rows_of(group, member, query[None, :], *bounds, sizes)
             q_tile, dout_tile = heads.load_rows(q, down, sizes.HEAD), heads.load_rows(dout, down, sizes.VALUE_HEAD)
             # k @ q.T, and dp.T = v @ dout.T
             products, dp = dot(k_tile, q_tile.T, None, rules.TF32), dot(v_tile, dout_tile.T, None, rules.TF32)
             row_terms = weights.load_terms(terms, rows, sizes)
-            p, _, ds = _gradients(products, dp, row_terms, rows, key[:, None], start, band, sizes, rules)
+            p, _, ds = _gradients(products, dp, row_terms, rows, key[:, None], start, is_partial, band, sizes, rules)
             # dv += dropout(p).T @ dout, and dk += ds.T @ q
             dv_tile = dot(dropped(p, rows, key[:, None], rules), dout_tile, dv_tile, rules.TF32)
             dk_tile = dot(ds, q_tile, dk_tile, rules.TF32)
@@ -133,7 +137,7 @@ def attention_dmask_bf16(q, k, v, dout, terms, dmask, sharing, sizes, rules, ROW
             dp = dot(heads.load_rows(dout, rows, sizes.VALUE_HEAD), v_tile.T, None, rules.TF32)
             row_terms = weights.load_terms(terms, rows, sizes)
             # dmask += ds
-            acc += _gradients(products, dp, row_terms, rows, key[None, :], start, band, sizes, rules)[1]
+            acc += _gradients(products, dp, row_terms, rows, key[None, :], start, True, band, sizes, rules)[1]
     if sharing.ONE_ROW:
         acc, row, live = tl.sum(acc, 0, keep_dims=True), matrix.to(tl.int64), key[None, :] < keys
     else:

@@ -33,7 +33,7 @@ def _producer(
             origin = blocks.of_keys(block.group, block.start + i * CONSUMER_ROWS)
             produce(block_pipe, iteration * SLICES + i, [k, v], [origin, origin])
         for tile in range(block.tiles):
-            member, start = blocks.query_tile(block, iteration, tile, sizes, ROWS, PARTS)
+            member, start, _ = blocks.query_tile(block, iteration, tile, sizes, ROWS, PARTS)
             place = blocks.of_queries(block.group, member, start, sizes)
             head, column = block.group.number * sizes.GROUP + member, weights.term_column(block.group, start)
             produce(q_pipe, step + tile, [q, dout, terms], [place, place, (head, 0, 0, column)])
@@ -42,8 +42,10 @@ def _producer(
 
 @gluon.jit
 def _rows_of(block, iteration, tile, sizes, ROWS: gl.constexpr, PARTS: gl.constexpr):
-    member, start = blocks.query_tile(block, iteration, tile, sizes, ROWS, PARTS)
-    return heads.rows_of(block.group, member, start + hopper.column_indices(ROWS)[None, :], start, start + ROWS, sizes)
+    """The tile's queries, and whether it is partial."""
+    member, start, is_partial = blocks.query_tile(block, iteration, tile, sizes, ROWS, PARTS)
+    query = start + hopper.column_indices(ROWS)[None, :]
+    return heads.rows_of(block.group, member, query, start, start + ROWS, sizes), is_partial
 
 
 @gluon.jit
@@ -64,9 +66,9 @@ def _term(terms, TERM: gl.constexpr):
 
 
 @gluon.jit
-def _weights(qk_token, PENDING: gl.constexpr, terms, rows, key, first_key, band, sizes, rules):
+def _weights(qk_token, PENDING: gl.constexpr, terms, rows, key, first_key, is_partial, band, sizes, rules):
     """Waits for k @ q.T. Returns p = exp(s - lse), and p times the softcap's derivative."""
-    mask = load_mask(rows, key, sizes, rules)
+    mask = load_mask(rows, key, is_partial, sizes, rules)
     lse, lse_rest = _term(terms, weights.LSE), _term(terms, weights.LSE_REST)
     scores = capped(warpgroup_mma_wait(PENDING, deps=[qk_token]), rules)
     p = weights.recomputed(masked(scores, mask, rows, key, first_key, band, rules), lse, lse_rest, rules)
@@ -94,12 +96,12 @@ def _dkv_consumer(
         key = first_key + hopper.row_indices(ROWS)[:, None]
         dk_tile, dv_tile = [hopper.zeros(tile.shape[1]) for tile in wait_for(block_pipe, block_step)]
         for tile in range(block.tiles):
-            rows = _rows_of(block, iteration, tile, sizes, ROWS, PARTS)
+            rows, is_partial = _rows_of(block, iteration, tile, sizes, ROWS, PARTS)
             k, v = held(block_pipe, block_step, tile)
             q_tile, dout_tile, terms = _wait_for_queries(q_pipe, step + tile, rows, sizes)
             # k @ q.T, and dp.T = v @ dout.T
             qk_token, dp_token = hopper.start_product(k, q_tile), hopper.start_product(v, dout_tile)
-            p, p_capped = _weights(qk_token, 1, terms, rows, key, first_key, block.band, sizes, rules)
+            p, p_capped = _weights(qk_token, 1, terms, rows, key, first_key, is_partial, block.band, sizes, rules)
             if ROWS <= 64:
                 kept = hopper.as_left_operand(dropped(p, rows, key, rules), dout_tile)
                 dv_token = warpgroup_mma(kept, dout_tile, dv_tile, is_async=True)  # dv += dropout(p).T @ dout
@@ -161,12 +163,12 @@ def _unordered_consumer(
         dk_tile, dv_tile = [hopper.zeros(tile.shape[1]) for tile in wait_for(block_pipe, block_step)]
         wait_for(block_pipe, block_step ^ 1)
         for tile in range(block.tiles):
-            rows = _rows_of(block, iteration, tile, sizes, ROWS, PARTS)
+            rows, is_partial = _rows_of(block, iteration, tile, sizes, ROWS, PARTS)
             k, v = held(block_pipe, block_step, tile)
             q_tile, dout_tile, terms = _wait_for_queries(q_pipe, step + tile, rows, sizes)
             # k @ q.T, and dp.T = v @ dout.T
             qk_token, dp_token = hopper.start_product(k, q_tile), hopper.start_product(v, dout_tile)
-            p, p_capped = _weights(qk_token, 1, terms, rows, key, first_key, block.band, sizes, rules)
+            p, p_capped = _weights(qk_token, 1, terms, rows, key, first_key, is_partial, block.band, sizes, rules)
             if ROWS <= 64:
                 kept = hopper.as_left_operand(dropped(p, rows, key, rules), dout_tile)
                 dv_token = warpgroup_mma(kept, dout_tile, dv_tile, is_async=True)  # dv += dropout(p).T @ dout
@@ -189,7 +191,7 @@ def _unordered_consumer(
             dv_tile, dq_tile, kept = warpgroup_mma_wait(1, deps=[dv_token, dq_token, kept])
             release(ds_pipe, step + tile - 1, tile > 0)
             if tile > 0:
-                rows_before = _rows_of(block, iteration, tile - 1, sizes, ROWS, PARTS)
+                rows_before = _rows_of(block, iteration, tile - 1, sizes, ROWS, PARTS)[0]
                 dq_sums.start_add(dq_tile, dq_buffers, dq, rows_before, sizes, CONSUMER)
             dk_tile, ds = warpgroup_mma_wait(0, deps=[dk_token, ds])
             release(q_pipe, step + tile)
@@ -197,7 +199,7 @@ def _unordered_consumer(
             last = block.tiles - 1
             last_token = dq_sums.start_product(wait_for(ds_pipe, step + last), block_pipe, iteration, last, CONSUMER)
             last_dq = warpgroup_mma_wait(0, deps=[last_token])
-            last_rows = _rows_of(block, iteration, last, sizes, ROWS, PARTS)
+            last_rows = _rows_of(block, iteration, last, sizes, ROWS, PARTS)[0]
             release(ds_pipe, step + last)
             dq_sums.start_add(last_dq, dq_buffers, dq, last_rows, sizes, CONSUMER)
         release(block_pipe, block_step ^ 1)
@@ -244,12 +246,12 @@ def _wide_consumer(
         key = block.start + hopper.row_indices(ROWS)[:, None]
         acc = hopper.zeros(wait_for(block_pipe, iteration)[1 - CONSUMER].shape[1])
         for tile in range(block.tiles):
-            rows = _rows_of(block, iteration, tile, sizes, ROWS, PARTS)
+            rows, is_partial = _rows_of(block, iteration, tile, sizes, ROWS, PARTS)
             k, v = held(block_pipe, iteration, tile)
             q_tile, dout_tile, terms = _wait_for_queries(q_pipe, step + tile, rows, sizes)
             if CONSUMER == 0:
                 qk_token = hopper.start_product(k, q_tile)
-                p, p_capped = _weights(qk_token, 0, terms, rows, key, block.start, block.band, sizes, rules)
+                p, p_capped = _weights(qk_token, 0, terms, rows, key, block.start, is_partial, block.band, sizes, rules)
                 left = hopper.as_left_operand(dropped(p, rows, key, rules), dout_tile)
                 token = warpgroup_mma(left, dout_tile, acc, is_async=True)  # dv += dropout(p).T @ dout
                 hopper.hand_over(p_pipe, step + tile, p_capped, 0)

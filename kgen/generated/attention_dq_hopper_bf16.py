@@ -24,7 +24,8 @@ def _producer(q, k, v, dout, pipes, section, sizes, rules, CONSUMERS: gl.constex
             block_step = iteration * CONSUMERS + consumer
             produce(block_pipe, block_step, [q, dout], [blocks.consumer_origin(block, consumer, sizes)] * 2)
         for tile in range(block.tiles):
-            produce(kv_pipe, step + tile, [k, v], [blocks.of_keys(block.group, block.first + tile * KEYS)] * 2)
+            start = blocks.key_tile(block, tile, KEYS)[0]
+            produce(kv_pipe, step + tile, [k, v], [blocks.of_keys(block.group, start)] * 2)
         step += block.tiles
 
 
@@ -43,12 +44,12 @@ def _consumer(
         q, dout = wait_for(block_pipe, block_step)
         dq_tile = hopper.zeros(q.shape[1])
         for tile in range(block.tiles):
-            start = block.first + tile * KEYS
+            start, is_partial = blocks.key_tile(block, tile, KEYS)
             key = start + hopper.column_indices(KEYS)[None, :]
             k_tile, v_tile = blocks.wait_for_keys(kv_pipe, step + tile, start, block.band, sizes, rules)
             # q @ k.T, and dp = dout @ v.T
             qk_token, dp_token = hopper.start_product(q, k_tile), hopper.start_product(dout, v_tile)
-            mask = load_mask(rows, key, sizes, rules)
+            mask = load_mask(rows, key, is_partial, sizes, rules)
             scores = capped(warpgroup_mma_wait(1, deps=[qk_token]), rules)
             # p = exp(s - lse)
             p = weights.recomputed(masked(scores, mask, rows, key, start, block.band, rules), lse, lse_rest, rules)
@@ -62,6 +63,8 @@ def _consumer(
             release(kv_pipe, step + tile)
         release(block_pipe, block_step)
         dq_tile *= rules.scale
+        if sizes.work is not None:  # tokens outside the offsets may hold NaN
+            dq_tile = gl.where(block.band.length > 0, dq_tile, 0.0)
         hopper.start_store(dq_tile, dq_buffers.index(CONSUMER), dq, blocks.consumer_origin(block, CONSUMER, sizes))
         step += block.tiles
     tma.store_wait(0)

@@ -9,25 +9,25 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kgen.primitives.attention import heads, weights, work
+from kgen.primitives.attention import heads, tile_lists, weights, work
 from kgen.primitives.attention.band import band_of, keys_seen
 from kgen.primitives.attention.dropout import dropped
-from kgen.primitives.attention.matmul import dot, widened
+from kgen.primitives.attention.matmul import dot, widened, widened_first
 from kgen.primitives.attention.scores import capped, load_mask, masked, of_head
 from kgen.primitives.tiles import untag
 
 
 @triton.jit
 def _attend(
-    state, q, k, v, rows, band, start, first, end, sizes, rules, KEYS: tl.constexpr,
-    STREAM: tl.constexpr = False, pages=None, gain=None, EARLY: tl.constexpr = 0,
+    state, q, k, v, rows, band, start, is_partial, first, end, sizes, rules, KEYS: tl.constexpr,
+    STREAM: tl.constexpr = False, pages=None, gain=None,
 ):
     """Takes in the tile of keys at `start`. STREAM is for keys that no other program reads: L2 need not keep them."""
     acc, row_max, row_sum = state
     key = start + tl.arange(0, KEYS)
     k, v = heads.load_keys(k, v, rows.group, key, first, end, sizes, STREAM, pages)
-    mask = load_mask(rows, key[None, :], sizes, rules)
-    products = dot(q, widened(k, q.dtype, EARLY > 1).T, None, rules.TF32)
+    mask = load_mask(rows, key[None, :], is_partial, sizes, rules)
+    products = dot(q, widened(k, q.dtype).T, None, rules.TF32)
     if gain is not None:
         products *= gain
     # s = mask(cap(scale * q @ k.T))
@@ -35,24 +35,26 @@ def _attend(
     # p = exp(s - row_max), under the new row_max
     p, rescale, row_max, row_sum = weights.fold(scores, row_max, row_sum, rules)
     # acc = acc * rescale + dropout(p) @ v
-    acc = dot(dropped(p, rows, key[None, :], rules), widened(v, q.dtype, EARLY > 0), acc * rescale[:, None], rules.TF32)
+    acc = dot(dropped(p, rows, key[None, :], rules), widened_first(v, q.dtype), acc * rescale[:, None], rules.TF32)
     return acc, row_max, row_sum
 
 
 @triton.jit
-def _attend_to_part(q, k, v, rows, part, parts, sizes, rules, KEYS: tl.constexpr, STREAM: tl.constexpr, EARLY: tl.constexpr = 0):
+def _attend_to_part(q, k, v, rows, entries, part, parts, sizes, rules, KEYS: tl.constexpr, STREAM: tl.constexpr):
     """The state after one of several equal shares of the keys that these rows see."""
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.initial_state(sizes, rows.query.shape[0])
     gain = None if rules.k_scale is None else of_head(rules.k_scale, rows.group.kv_head)
-    tiles = tl.cdiv(end, KEYS) - first // KEYS
-    first_tile, end_tile = first // KEYS + tiles * part // parts, first // KEYS + tiles * (part + 1) // parts
+    steps = tile_lists.count(entries, tl.cdiv(end, KEYS) - first // KEYS)
     # The table is read one tile ahead, so that K and V do not wait for it.
-    ahead = heads.pages_of(rows.group, first_tile * KEYS, end, sizes, KEYS)
-    for tile in range(first_tile, end_tile):
-        pages, ahead = ahead, heads.pages_of(rows.group, tile * KEYS + KEYS, end, sizes, KEYS)
-        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS, STREAM, pages, gain, EARLY)
+    ahead = heads.pages_of(rows.group, (first // KEYS + steps * part // parts) * KEYS, end, sizes, KEYS)
+    for step in range(steps * part // parts, steps * (part + 1) // parts):
+        start, is_partial = tile_lists.start_at(entries, step, first, KEYS)
+        pages, ahead = ahead, heads.pages_of(rows.group, start + KEYS, end, sizes, KEYS)
+        state = _attend(
+            state, q_tile, k, v, rows, band, start, is_partial, first, end, sizes, rules, KEYS, STREAM, pages, gain
+        )
     return state
 
 
@@ -69,7 +71,7 @@ def attention_one_tile_fp16(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.initial_state(sizes, ROWS)
-    state = _attend(state, q_tile, k, v, rows, band, 0, first, end, sizes, rules, KEYS)
+    state = _attend(state, q_tile, k, v, rows, band, 0, True, first, end, sizes, rules, KEYS)
     acc, row_max, row_sum = state
     _store(out, lse, lse_rest, rows, acc, row_max[:, None], row_sum[:, None], sizes, rules)
 
@@ -80,8 +82,10 @@ def attention_online_fp16(q, k, v, out, lse, lse_rest, sizes, rules, ROWS: tl.co
     band = band_of(rows.group, sizes, rules)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     q_tile, state = heads.load_rows(q, rows, sizes.HEAD), weights.initial_state(sizes, ROWS)
-    for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
-        state = _attend(state, q_tile, k, v, rows, band, tile * KEYS, first, end, sizes, rules, KEYS)
+    entries = tile_lists.list_of(rows.group, tl.program_id(0), rules)
+    for step in range(tile_lists.count(entries, tl.cdiv(end, KEYS) - first // KEYS)):
+        start, is_partial = tile_lists.start_at(entries, step, first, KEYS)
+        state = _attend(state, q_tile, k, v, rows, band, start, is_partial, first, end, sizes, rules, KEYS)
     acc, row_max, row_sum = state
     _store(out, lse, lse_rest, rows, acc, row_max[:, None], row_sum[:, None], sizes, rules)
 
@@ -98,11 +102,10 @@ def _store_partial(partials, number, live, state):
 
 
 @triton.jit
-def _merged(partials, first, parts, sizes, rules):
+def _merged(partials, first, parts, sizes, rules, LANES: tl.constexpr):
     """The state of one query, from its partials, which start at `first`."""
     WIDTH: tl.constexpr = heads.padded(sizes.VALUE_HEAD)
-    LANES: tl.constexpr = 32
-    # Each lane merges every 32nd part, so that threads meet only at the end.
+    # Each lane merges its own share of the parts, so that threads meet only at the end.
     acc, maxes, sums = weights.initial_state(sizes, LANES)
     for start in range(0, parts, LANES):
         part = start + tl.arange(0, LANES)
@@ -129,7 +132,8 @@ def attention_split_fp16(
     if PDL:
         gdc_launch_dependents()
     rows, part = heads.query_block(tl.program_id(0) // parts, sizes, ROWS), tl.program_id(0) % parts
-    state = _attend_to_part(q, k, v, rows, part, parts, sizes, rules, KEYS, STREAM)
+    entries = tile_lists.list_of(rows.group, tl.program_id(0) // parts, rules)
+    state = _attend_to_part(q, k, v, rows, entries, part, parts, sizes, rules, KEYS, STREAM)
     _store_partial(partials, heads.row_number(rows, sizes) * parts + part, rows.live, state)
 
 
@@ -143,7 +147,7 @@ def attention_merge_fp16(partials, parts, out, lse, lse_rest, sizes, rules, PDL:
     row = heads.rows_of(heads.group_of(head // sizes.GROUP, sizes), head % sizes.GROUP, query, query, query + 1, sizes)
     if PDL:
         gdc_wait()
-    acc, row_max, row_sum = _merged(partials, heads.row_number(row, sizes) * parts, parts, sizes, rules)
+    acc, row_max, row_sum = _merged(partials, heads.row_number(row, sizes) * parts, parts, sizes, rules, 32)
     _store(out, lse, lse_rest, row, acc, row_max, row_sum, sizes, rules)
 
 
@@ -155,7 +159,7 @@ def _first_partial(item, kv_head, row, sizes, ROWS: tl.constexpr):
 @triton.jit(do_not_specialize=["waves"])
 def attention_listed_fp16(
     q, k, v, out, lse, partials, waves, sizes, rules,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr, STREAM: tl.constexpr, EARLY: tl.constexpr = 0,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):
     """For a packed batch: a program takes one item of the work list, for one group."""
     if PDL:
@@ -164,7 +168,7 @@ def attention_listed_fp16(
     group, item = heads.listed_block(tl.program_id(0), sizes)
     if group.sequence.queries > 0:
         rows = heads.rows_in_block(group, item.block, sizes, ROWS)
-        acc, row_max, row_sum = _attend_to_part(q, k, v, rows, item.part, item.parts, sizes, rules, KEYS, STREAM, EARLY)
+        acc, row_max, row_sum = _attend_to_part(q, k, v, rows, (), item.part, item.parts, sizes, rules, KEYS, False)
         if item.parts == 1:
             _store(out, lse, None, rows, acc, row_max[:, None], row_sum[:, None], sizes, rules)
         else:
@@ -173,7 +177,9 @@ def attention_listed_fp16(
 
 
 @triton.jit(do_not_specialize=["most_rows"])
-def attention_listed_merge_fp16(partials, out, lse, most_rows, sizes, rules, ROWS: tl.constexpr, PDL: tl.constexpr):
+def attention_listed_merge_fp16(
+    partials, out, lse, most_rows, sizes, rules, ROWS: tl.constexpr, LANES: tl.constexpr, PDL: tl.constexpr,
+):
     """Merges the blocks that were cut into parts, one row at a time. No block has more than `most_rows`."""
     kv_heads = untag(sizes.kv_heads)
     if PDL:
@@ -185,5 +191,5 @@ def attention_listed_merge_fp16(partials, out, lse, most_rows, sizes, rules, ROW
         row = heads.rows_of(group, number % sizes.GROUP, number // sizes.GROUP, 0, 0, sizes)
         if row.live:
             first = _first_partial(item, group.kv_head, place, sizes, ROWS)
-            acc, row_max, row_sum = _merged(partials, first, item.parts, sizes, rules)
+            acc, row_max, row_sum = _merged(partials, first, item.parts, sizes, rules, LANES)
             _store(out, lse, None, row, acc, row_max, row_sum, sizes, rules)

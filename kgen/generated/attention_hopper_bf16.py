@@ -24,16 +24,19 @@ def _producer(q, k, v, pipes, section, sizes, rules, CONSUMERS: gl.constexpr, KE
         for consumer in gl.static_range(CONSUMERS):
             produce(q_pipe, iteration * CONSUMERS + consumer, [q], [blocks.consumer_origin(block, consumer, sizes)])
         for tile in range(block.tiles):
-            blocks.produce_keys(k_pipe, step + tile, k, block, block.first + tile * KEYS, sizes)
-            blocks.produce_keys(v_pipe, step + tile, v, block, block.first + tile * KEYS, sizes)
+            start = blocks.key_tile(block, tile, KEYS)[0]
+            blocks.produce_keys(k_pipe, step + tile, k, block, start, sizes)
+            blocks.produce_keys(v_pipe, step + tile, v, block, start, sizes)
         step += block.tiles
 
 
 @gluon.jit
-def _softmax_step(qk_token, PENDING: gl.constexpr, k_pipe, step, start, row_max, sums, rows, band, sizes, rules):
+def _softmax_step(
+    qk_token, PENDING: gl.constexpr, k_pipe, step, start, is_partial, row_max, sums, rows, band, sizes, rules,
+):
     """Waits for q @ k.T of the keys at `start`, and makes weights of it. PENDING later products may still run."""
     key = start + hopper.column_indices(k_pipe.buffers[0].shape[-2])[None, :]
-    mask = load_mask(rows, key, sizes, rules)
+    mask = load_mask(rows, key, is_partial, sizes, rules)
     products = warpgroup_mma_wait(PENDING, deps=[qk_token])
     release(k_pipe, step)
     # s = mask(cap(scale * q @ k.T)), and p = exp(s - row_max) under the new row_max
@@ -62,10 +65,11 @@ def _consumer(
 
         row_max = gl.full_like(row, weights.LOWEST, dtype=gl.float32)
         sums = hopper.zeros(hopper.THREAD_COLUMNS)  # the threads of a row add theirs together only at the end
-        q, start = wait_for(q_pipe, block_step)[0], block.first + first * KEYS
+        start, is_partial = blocks.key_tile(block, first, KEYS)
+        q = wait_for(q_pipe, block_step)[0]
         qk_token = hopper.start_product(q, wait_for(k_pipe, step + first)[0])
         p, rescale, row_max, sums = _softmax_step(
-            qk_token, 0, k_pipe, step + first, start, row_max, sums, rows, band, sizes, rules
+            qk_token, 0, k_pipe, step + first, start, is_partial, row_max, sums, rows, band, sizes, rules
         )
         p_packed, acc = hopper.packed(p, out.dtype), hopper.zeros(v_pipe.buffers[0].shape[-1])
 
@@ -75,9 +79,9 @@ def _consumer(
             p_operand = hopper.unpacked(p_packed, v_tile)
             qk_token = hopper.start_product(q, k_tile)
             pv_token = warpgroup_mma(p_operand, v_tile, acc, is_async=True)  # acc += p @ v
-            start += KEYS
+            start, is_partial = blocks.key_tile(block, now + 1 - step, KEYS)
             p, rescale, row_max, sums = _softmax_step(
-                qk_token, 1, k_pipe, now + 1, start, row_max, sums, rows, band, sizes, rules
+                qk_token, 1, k_pipe, now + 1, start, is_partial, row_max, sums, rows, band, sizes, rules
             )
             if OVERLAP:
                 hopper.keep_order(v_pipe, now)

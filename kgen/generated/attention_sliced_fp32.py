@@ -9,7 +9,7 @@ of columns at a time.
 import triton
 import triton.language as tl
 
-from kgen.primitives.attention import heads, matmul, slices, weights
+from kgen.primitives.attention import heads, matmul, slices, tile_lists, weights
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
@@ -38,12 +38,14 @@ def attention_sliced_fp32(
     band, acc = band_of(rows.group, sizes, rules), slices.zeros(ROWS, sizes.VALUE_HEAD)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     _, row_max, row_sum = weights.initial_state(sizes, ROWS)
-    for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
-        key = tile * KEYS + tl.arange(0, KEYS)
+    entries = tile_lists.list_of(rows.group, tl.program_id(0), rules)
+    for step in range(tile_lists.count(entries, tl.cdiv(end, KEYS) - first // KEYS)):
+        start, is_partial = tile_lists.start_at(entries, step, first, KEYS)
+        key = start + tl.arange(0, KEYS)
         keys = slices.of_keys(rows.group, key[:, None], first, end, sizes)
         products = slices.product(q, slices.of_queries(rows, sizes), k, keys, sizes.HEAD)
-        mask = load_mask(rows, key[None, :], sizes, rules)
-        scores = masked(capped(products, rules), mask, rows, key[None, :], tile * KEYS, band, rules)
+        mask = load_mask(rows, key[None, :], is_partial, sizes, rules)
+        scores = masked(capped(products, rules), mask, rows, key[None, :], start, band, rules)
         p, rescale, row_max, row_sum = weights.fold(scores, row_max, row_sum, rules)
         # acc = acc * rescale + dropout(p) @ v
         acc = slices.scaled(acc, rescale[:, None])
@@ -55,9 +57,9 @@ def attention_sliced_fp32(
 
 
 @triton.jit
-def _weights(products, terms, rows, key, first_key, band, sizes, rules):
+def _weights(products, terms, rows, key, first_key, is_partial, band, sizes, rules):
     """p = exp(s - lse), and p times the softcap's derivative."""
-    scores, mask = capped(products, rules), load_mask(rows, key, sizes, rules)
+    scores, mask = capped(products, rules), load_mask(rows, key, is_partial, sizes, rules)
     scores_seen = masked(scores, mask, rows, key, first_key, band, rules)
     p = weights.recomputed(scores_seen, terms[weights.LSE], terms[weights.LSE_REST], rules)
     return p, through_cap(p, scores, rules)
@@ -71,11 +73,13 @@ def attention_dq_sliced_fp32(
     band, queries = band_of(rows.group, sizes, rules), slices.of_queries(rows, sizes)
     first, end = keys_seen(band, rows.first, rows.end, rules)
     row_terms, acc = weights.load_terms(terms, rows, sizes), slices.zeros(ROWS, sizes.HEAD)
-    for tile in range(first // KEYS, tl.cdiv(end, KEYS)):
-        key = tile * KEYS + tl.arange(0, KEYS)
+    entries = tile_lists.list_of(rows.group, tl.program_id(0), rules)
+    for step in range(tile_lists.count(entries, tl.cdiv(end, KEYS) - first // KEYS)):
+        start, is_partial = tile_lists.start_at(entries, step, first, KEYS)
+        key = start + tl.arange(0, KEYS)
         keys = slices.of_keys(rows.group, key[:, None], first, end, sizes)
         products = slices.product(q, queries, k, keys, sizes.HEAD)
-        _, p = _weights(products, row_terms, rows, key[None, :], tile * KEYS, band, sizes, rules)
+        _, p = _weights(products, row_terms, rows, key[None, :], start, is_partial, band, sizes, rules)
         dp = slices.product(dout, queries, v, keys, sizes.VALUE_HEAD)
         ds = weights.score_gradient(p, dp, row_terms[weights.DELTA], rows, key[None, :], rules)
         acc = slices.add_product(acc, ds, k, keys, sizes.HEAD)  # dq += ds @ k
@@ -92,14 +96,16 @@ def attention_dk_sliced_fp32(
     keys = slices.of_keys(group, key, *keys_seen(band, 0, untag(sizes.queries), rules), sizes)
     acc = slices.zeros(KEYS, sizes.HEAD)
     first, end = queries_seeing(band, start, start + KEYS, rules)
+    entries = tile_lists.list_of(group, tl.program_id(0), rules)
     for member in range(sizes.GROUP):
-        for tile in range(first // ROWS, tl.cdiv(end, ROWS)):
-            query, bounds = tile * ROWS + tl.arange(0, ROWS), (tile * ROWS, tile * ROWS + ROWS)
+        for step in range(tile_lists.count(entries, tl.cdiv(end, ROWS) - first // ROWS)):
+            first_query, is_partial = tile_lists.start_at(entries, step, first, ROWS)
+            query, bounds = first_query + tl.arange(0, ROWS), (first_query, first_query + ROWS)
             queries = slices.of_queries(heads.rows_of(group, member, query[:, None], *bounds, sizes), sizes)
             rows = heads.rows_of(group, member, query[None, :], *bounds, sizes)
             products = slices.product(k, keys, q, queries, sizes.HEAD)
             row_terms = weights.load_terms(terms, rows, sizes)
-            _, p = _weights(products, row_terms, rows, key, start, band, sizes, rules)
+            _, p = _weights(products, row_terms, rows, key, start, is_partial, band, sizes, rules)
             dp = slices.product(v, keys, dout, queries, sizes.VALUE_HEAD)
             ds = weights.score_gradient(p, dp, row_terms[weights.DELTA], rows, key, rules)
             acc = slices.add_product(acc, ds, q, queries, sizes.HEAD)  # dk += ds.T @ q
@@ -116,14 +122,16 @@ def attention_dv_sliced_fp32(
     keys = slices.of_keys(group, key, *keys_seen(band, 0, untag(sizes.queries), rules), sizes)
     acc = slices.zeros(KEYS, sizes.VALUE_HEAD)
     first, end = queries_seeing(band, start, start + KEYS, rules)
+    entries = tile_lists.list_of(group, tl.program_id(0), rules)
     for member in range(sizes.GROUP):
-        for tile in range(first // ROWS, tl.cdiv(end, ROWS)):
-            query, bounds = tile * ROWS + tl.arange(0, ROWS), (tile * ROWS, tile * ROWS + ROWS)
+        for step in range(tile_lists.count(entries, tl.cdiv(end, ROWS) - first // ROWS)):
+            first_query, is_partial = tile_lists.start_at(entries, step, first, ROWS)
+            query, bounds = first_query + tl.arange(0, ROWS), (first_query, first_query + ROWS)
             queries = slices.of_queries(heads.rows_of(group, member, query[:, None], *bounds, sizes), sizes)
             rows = heads.rows_of(group, member, query[None, :], *bounds, sizes)
             products = slices.product(k, keys, q, queries, sizes.HEAD)
             row_terms = weights.load_terms(terms, rows, sizes)
-            p, _ = _weights(products, row_terms, rows, key, start, band, sizes, rules)
+            p, _ = _weights(products, row_terms, rows, key, start, is_partial, band, sizes, rules)
             # dv += dropout(p).T @ dout
             acc = slices.add_product(acc, dropped(p, rows, key, rules), dout, queries, sizes.VALUE_HEAD)
     acc = slices.scaled(acc, boosted(1.0, rules))

@@ -48,6 +48,24 @@ def test_every_kernel_compiles(dtype):
         assert re.search(wide_load, binary.asm["ptx"]) and binary.metadata.shared <= 232448, name
 
 
+@pytest.mark.parametrize(
+    "operator, queries, size, options",
+    [
+        (ATTENTION, 4096, 128, {}),
+        (ATTENTION, 1, 64, {"mask_per_key": True}),
+        (ATTENTION_BACKWARD, 4096, 128, {}),
+        (ATTENTION_BACKWARD, 4096, 256, EVERYTHING),
+    ],
+    ids=["forward", "decoding", "backward", "wide backward"],
+)
+def test_a_large_bf16_call_lists_the_tiles_of_a_boolean_mask(operator, queries, size, options):
+    workload = Workload((2, 8, 4, queries, 32768, size), torch.bfloat16, options={"mask": "boolean", **options})
+    for candidate in {one.variant: one for one in reversed(Job(operator, workload).task().candidates)}.values():
+        binaries = [call.compile() for call in candidate.calls]
+        assert [binary.name for binary in binaries].count("list_tiles") == 1 + (operator is ATTENTION_BACKWARD)
+        assert not any(unset_descriptors(disassembled(binary)) for binary in binaries)
+
+
 @pytest.mark.parametrize("operator", [ATTENTION, ATTENTION_BACKWARD], ids=lambda operator: operator.name)
 def test_the_last_config_for_bf16_heads_of_512_fits_the_smallest_gpus(operator):
     task = Job(operator, Workload((2, 4, 2, 300, 300, 512), torch.bfloat16, options={"sinks": True})).task()

@@ -40,6 +40,18 @@ def test_ragged_and_empty_sequences_between_tokens_of_nan(options, variant):
     assert not any(tensor[:2].any() or tensor[-67:].any() for tensor in (out, *gradients))
 
 
+def test_the_incoming_gradient_may_hold_nan_outside_the_offsets(variant):
+    q, k, v, *rest = packed([70, 9], [70, 9], first=2, spare=5)
+    leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
+    gradients = torch.autograd.grad(kgen.varlen_attention(*leaves, *rest), leaves, q.detach())
+    assert all(tensor.isfinite().all() and not tensor[-5:].any() for tensor in gradients)
+
+
+def test_a_batch_may_end_in_many_empty_sequences(variant):
+    lengths = [70, 0, 3, 9] + [0] * 140
+    check(*packed(lengths, [*lengths[:9], 5, *lengths[10:]], spare=3), is_causal=True)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("heads, kv_heads, size, value_size", [(3, 1, 19, 19), (4, 2, 40, 24), (2, 2, 64, 64)])
 def test_heads_of_every_kind(heads, kv_heads, size, value_size, dtype, deterministic):

@@ -75,7 +75,7 @@ def online(space: Space) -> list[Config]:
         narrow = [(64, 64, 4, 2), (128, 64, 8, 2), (64, 32, 4, 1)]
         return _plain(space, _by_width(space, narrow, [(128, 64, 8, 1), (16, 32, 4, 1)], [(16, 16, 4, 1)]))
     if space.width > 256:
-        return _plain(space, [(64, 32, 8, 2), (32, 64, 8, 1), (32, 32, 4, 2), (16, 16, 4, 1)])
+        return _plain(space, [(64, 64, 8, 1), (32, 32, 4, 2), (16, 16, 4, 1)])
     if space.rows <= 32:
         return _plain(space, [(32, 64, 4, 3), (32, 128 if space.width <= 128 else 64, 4, 1)])
     return _plain(
@@ -109,7 +109,7 @@ def dq(space: Space) -> list[Config]:
     if space.dtype == torch.float32:
         return _plain(space, _by_width(space, [(128, 64, 8, 1), (64, 32, 4, 1)], [(16, 32, 4, 1)], [(16, 16, 4, 1)]))
     if space.width > 256:
-        return _plain(space, [(32, 32, 8, 2), (16, 16, 4, 1)])
+        return _plain(space, [(64, 32, 8, 1), (16, 16, 4, 1)])
     return _plain(
         space, _by_width(space, [(64, 32, 4, 3)], [(128, 64, 8, 3), (64, 32, 4, 2)], [(128, 32, 8, 2), (32, 32, 4, 1)])
     )

@@ -1,6 +1,5 @@
 """The variants in Gluon, for Hopper GPUs: their decorators, TMA descriptors and launches."""
 
-import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -10,16 +9,19 @@ import triton
 from triton import Config
 
 from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
-from kgen.ops.attention import configs, plain
+from kgen.ops.attention import configs, plain, tile_lists
 from kgen.ops.attention.configs import Space
 from kgen.ops.attention.descriptors import CONSUMER_ROWS, View
 from kgen.ops.attention.problems import AttentionProblem
 from kgen.ops.kernels import Arguments
 from kgen.primitives.attention.heads import padded
+from kgen.primitives.attention.tile_lists import list_tiles
 from kgen.primitives.tiles import untag
 from kgen.strides import ceil_div
 
 FEWEST_QUERIES, LARGEST_HEAD = 64, 256
+# A packed batch has a few long blocks among many short ones, so it takes more of them to even out. By `of_keys`.
+PACKED_WAVES = [8, 16]
 RENAMED = {"TEAMS": "CONSUMERS", "AHEAD": "BLOCK_STAGES", "TALL": "QUERY_TILES"}
 # The versions under which these kernels have passed their tests on a GPU.
 GLUON_HAS_RUN = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
@@ -72,34 +74,36 @@ def _views(problem: AttentionProblem, *names: str) -> Arguments:
 
 
 def _blocks(block_keys: int, arguments: Arguments) -> tuple[int, int]:
-    """How many heads there are to schedule, and how many blocks each has."""
+    """How many heads there are to schedule, and how many blocks each has. A packed batch may have more."""
     sizes = arguments["sizes"]
     if block_keys:
         heads, blocks = untag(sizes.groups) * arguments.get("PARTS", 1), ceil_div(untag(sizes.keys), block_keys)
     else:
         rows = arguments["CONSUMERS"] * CONSUMER_ROWS
         heads, blocks = untag(sizes.groups) * sizes.GROUP.value, ceil_div(untag(sizes.queries), rows)
-    return heads, blocks if sizes.work is None else sizes.work.room
+    return heads, blocks
 
 
 def grid(kernel: str) -> Callable[[Arguments], tuple[int]]:
-    return lambda arguments: (min(math.prod(_blocks(KERNELS[kernel].block_keys, arguments)), current_gpu().sm_count),)
+    def programs(arguments: Arguments) -> tuple[int]:
+        (heads, blocks), work = _blocks(KERNELS[kernel].block_keys, arguments), arguments["sizes"].work
+        return (min(heads * (blocks if work is None else work.room), current_gpu().sm_count),)
+
+    return programs
 
 
 def _section(block_keys: int, arguments: Arguments) -> int:
-    """Heads enough for two blocks on each SM; see kgen.primitives.attention.scheduler. Equal blocks need no sorting."""
-    heads, blocks = _blocks(block_keys, arguments)
-    are_equal = arguments["rules"].right is None and arguments["sizes"].work is None
-    return 1 if are_equal else max(1, min(heads, round(2 * current_gpu().sm_count / blocks)))
+    """Heads enough for a few blocks on each SM; see kgen.primitives.attention.scheduler. Equal ones need no sorting."""
+    (heads, blocks), rules = _blocks(block_keys, arguments), arguments["rules"]
+    if arguments["sizes"].work is not None:
+        waves = PACKED_WAVES[bool(block_keys)]
+    else:
+        waves = 0 if rules.right is None and rules.tiles is None else 2
+    return max(1, min(heads, round(waves * current_gpu().sm_count / blocks)))
 
 
 @cache
-def _tuned(kernel: str, space: Space) -> Any:
-    return tuned(kernel, space, first={})
-
-
-def tuned(kernel: str, space: Space, first: Arguments) -> Any:
-    """`first` has heuristics to apply before the others."""
+def tuned(kernel: str, space: Space) -> Any:
     template, offer, block_keys, piece_bytes = KERNELS[kernel]
     streamed = dict.fromkeys(("q", "dout"), "ROWS") if block_keys else dict.fromkeys(("k", "v"), "KEYS")
     values: dict[str, Any] = {name: partial(_tiles, name, streamed.get(name)) for name in ("q", "k", "v", "dout")}
@@ -110,7 +114,7 @@ def tuned(kernel: str, space: Space, first: Arguments) -> Any:
         values["terms"] = lambda arguments: arguments["terms"].descriptor(4, arguments["ROWS"])
     function = plain.attention_kernel(template, kernel, space.dtype)
     own = {name: value for name, value in values.items() if name in function.arg_names}
-    return autotune(offer(space), key=[])(heuristics(first | own)(function))
+    return autotune(offer(space), key=[])(heuristics(plain.ONCE_CHOSEN | own)(function))
 
 
 def suits_gluon(problem: AttentionProblem) -> bool:
@@ -127,8 +131,13 @@ def _supports(problem: AttentionProblem) -> bool:
     return len(problem.shape.batch) == 1 and suits_gluon(problem)
 
 
-def _launch(problem: AttentionProblem, kernel: Any) -> None:
-    kernel[grid("hopper")](**_views(problem, "q", "k", "v", "out"), **problem.arguments("lse", "lse_rest"))
+def _of_queries(problem: AttentionProblem, list_tiles: Any, chosen: Arguments) -> Any:
+    return tile_lists.listed(problem, list_tiles, chosen["CONSUMERS"] * CONSUMER_ROWS, chosen["KEYS"], from_first=True)
+
+
+def _launch(problem: AttentionProblem, list_tiles: Any, kernel: Any) -> None:
+    arguments = problem.arguments("lse", "lse_rest") | {"rules": partial(_of_queries, problem, list_tiles)}
+    kernel[grid("hopper")](**_views(problem, "q", "k", "v", "out"), **arguments)
 
 
 def dkv_name(space: Space) -> str:
@@ -141,19 +150,24 @@ def _after_dkv(name: str, space: Space) -> Any:
 
 def _backward_kernels(problem: AttentionProblem) -> list[Any]:
     space = Space.of(problem)
-    dq, dkv = _tuned("dq_hopper", space), _tuned(dkv_name(space), space)
+    dq, dkv = tuned("dq_hopper", space), tuned(dkv_name(space), space)
     return [*plain.backward_kernels(problem, dq, dkv), _after_dkv("dkv_from_parts", space)]
 
 
 def _unordered_kernels(problem: AttentionProblem) -> list[Any]:
     space = Space.of(problem)
-    dq, dkv = _after_dkv("dq_from_sums", space), _tuned("unordered_hopper", space)
+    dq, dkv = _after_dkv("dq_from_sums", space), tuned("unordered_hopper", space)
     return [*plain.backward_kernels(problem, dq, dkv), _after_dkv("dkv_from_parts", space)]
 
 
-def _launch_dkv(problem: AttentionProblem, dkv: Any, from_parts: Any, terms: Buffer, **dq: Any) -> None:
+def _launch_dkv(
+    problem: AttentionProblem, list_tiles: Any, dkv: Any, from_parts: Any, terms: Buffer, **dq: Any
+) -> None:
+    def of_keys(chosen: Arguments) -> Any:
+        return tile_lists.listed(problem, list_tiles, KERNELS[dkv_name(space)].block_keys, chosen["ROWS"], of_keys=True)
+
     space, views = Space.of(problem), _views(problem, "q", "k", "v", "dout", "dk", "dv")
-    chosen = dkv[grid(dkv_name(space))](**views, **problem.arguments(), terms=View.of(terms), **dq)
+    chosen = dkv[grid(dkv_name(space))](**views, sizes=problem.shape, rules=of_keys, terms=View.of(terms), **dq)
     if (parts := chosen.get("PARTS", 1)) > 1:
         keys, gradients = 2048 // space.width, (problem.tensors[name].operand() for name in ("dk", "dv"))
         programs = problem.groups * ceil_div(problem.keys, keys)
@@ -161,21 +175,22 @@ def _launch_dkv(problem: AttentionProblem, dkv: Any, from_parts: Any, terms: Buf
 
 
 def _launch_backward(
-    problem: AttentionProblem, find_terms: Any, dq: Any, dkv: Any, dmask: Any, from_parts: Any
+    problem: AttentionProblem, list_tiles: Any, find_terms: Any, dq: Any, dkv: Any, dmask: Any, from_parts: Any
 ) -> None:
     terms = plain.launch_terms(problem, find_terms)
-    dq[grid("dq_hopper")](**_views(problem, "q", "k", "v", "dout", "dq"), **problem.arguments(), terms=terms)
-    _launch_dkv(problem, dkv, from_parts, terms)
+    views, rules = _views(problem, "q", "k", "v", "dout", "dq"), partial(_of_queries, problem, list_tiles)
+    dq[grid("dq_hopper")](**views, sizes=problem.shape, rules=rules, terms=terms)
+    _launch_dkv(problem, list_tiles, dkv, from_parts, terms)
     plain.launch_dmask(problem, dmask, terms)
 
 
 def _launch_unordered(
-    problem: AttentionProblem, find_terms: Any, from_sums: Any, dkv: Any, dmask: Any, from_parts: Any
+    problem: AttentionProblem, list_tiles: Any, find_terms: Any, from_sums: Any, dkv: Any, dmask: Any, from_parts: Any
 ) -> None:
     terms = plain.launch_terms(problem, find_terms)
     heads, pitch = terms.shape[0], terms.shape[-1]
     sums = Buffer((heads * pitch * Space.of(problem).width // 32, 32), torch.float32, zeroed=True)
-    _launch_dkv(problem, dkv, from_parts, terms, dq=View.of(sums).descriptor(128, 32))
+    _launch_dkv(problem, list_tiles, dkv, from_parts, terms, dq=View.of(sums).descriptor(128, 32))
     from_sums[(heads * ceil_div(problem.queries, CONSUMER_ROWS),)](sums, **problem.arguments("dq"), num_warps=8)
     plain.launch_dmask(problem, dmask, terms)
 
@@ -194,7 +209,11 @@ def _supports_unordered(problem: AttentionProblem) -> bool:
 
 
 HOPPER = Variant(
-    "hopper", lambda problem: [_tuned("hopper", Space.of(problem))], _launch, supports=_supports, renamed=RENAMED
+    "hopper",
+    lambda problem: [list_tiles, tuned("hopper", Space.of(problem))],
+    _launch,
+    supports=_supports,
+    renamed=RENAMED,
 )
 HOPPER_BACKWARD = Variant("hopper", _backward_kernels, _launch_backward, supports=_supports, renamed=RENAMED)
 UNORDERED_BACKWARD = Variant("unordered", _unordered_kernels, _launch_unordered, supports=_supports_unordered)

@@ -1,23 +1,32 @@
 """The variants in plain Triton: their decorators and launches. `online` serves every input on every GPU."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from triton import Config
 
 from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
-from kgen.ops.attention import configs
+from kgen.ops.attention import configs, tile_lists
 from kgen.ops.attention.configs import MOST_PARTS, Space
 from kgen.ops.attention.layout import sharing_of
 from kgen.ops.attention.problems import AttentionProblem
 from kgen.ops.kernels import Arguments
 from kgen.primitives.attention.heads import padded
+from kgen.primitives.attention.tile_lists import list_tiles
 from kgen.primitives.attention.weights import TERM_ROWS, TERMS
 from kgen.primitives.tiles import untag
 from kgen.strides import ceil_div
 from kgen.templates.kernels import kernel_of
+
+
+def _once_chosen(name: str, arguments: Arguments) -> Any:
+    return arguments[name](arguments) if callable(arguments[name]) else arguments[name]
+
+
+ONCE_CHOSEN = {name: partial(_once_chosen, name) for name in ("sizes", "rules")}
+"""Heuristics that let these be functions of the config. They may hold a list, which is launched for that config."""
 
 
 def attention_kernel(template: str, kernel: str, dtype: torch.dtype) -> Any:
@@ -26,7 +35,7 @@ def attention_kernel(template: str, kernel: str, dtype: torch.dtype) -> Any:
 
 @cache
 def _tuned(template: str, kernel: str, offer: Callable[[Space], list[Config]], space: Space) -> Any:
-    return autotune(offer(space), key=[])(attention_kernel(template, kernel, space.dtype))
+    return autotune(offer(space), key=[])(heuristics(ONCE_CHOSEN)(attention_kernel(template, kernel, space.dtype)))
 
 
 def row_blocks(arguments: Arguments) -> int:
@@ -38,16 +47,13 @@ def by_rows(arguments: Arguments) -> tuple[int]:
     return (row_blocks(arguments),)
 
 
-def _forward_variant(name: str, offer: Callable[[Space], list[Config]]) -> Variant:
-    def launch(problem: AttentionProblem, kernel: Any) -> None:
-        kernel[by_rows](**problem.arguments("q", "k", "v", "out", "lse", "lse_rest"))
+def _launch_one_tile(problem: AttentionProblem, kernel: Any) -> None:
+    kernel[by_rows](**problem.arguments("q", "k", "v", "out", "lse", "lse_rest"))
 
-    return Variant(
-        name,
-        lambda problem: [_tuned("attention", name, offer, Space.of(problem))],
-        launch,
-        supports=lambda problem: bool(offer(Space.of(problem))),
-    )
+
+def _launch_online(problem: AttentionProblem, list_tiles: Any, kernel: Any) -> None:
+    arguments = problem.arguments("q", "k", "v", "out", "lse", "lse_rest")
+    kernel[by_rows](**arguments | tile_lists.of_rows(problem, list_tiles))
 
 
 def _parts(arguments: Arguments) -> int:
@@ -63,13 +69,15 @@ def _partials(arguments: Arguments) -> Buffer:
 
 @cache
 def _split_kernels(space: Space) -> list[Any]:
-    split = heuristics({"parts": _parts, "partials": _partials})(attention_kernel("attention", "split", space.dtype))
-    return [autotune(configs.split(space), key=[])(split), attention_kernel("attention", "merge", space.dtype)]
+    split, merge = (attention_kernel("attention", name, space.dtype) for name in ("split", "merge"))
+    split = heuristics(ONCE_CHOSEN | {"parts": _parts, "partials": _partials})(split)
+    return [list_tiles, autotune(configs.split(space), key=[])(split), merge]
 
 
-def _launch_split(problem: AttentionProblem, split: Any, merge: Any) -> None:
+def _launch_split(problem: AttentionProblem, list_tiles: Any, split: Any, merge: Any) -> None:
     pdl = current_gpu().capability >= (9, 0)
-    chosen = split[lambda meta: (row_blocks(meta) * meta["parts"],)](**problem.arguments("q", "k", "v"), PDL=pdl)
+    arguments = problem.arguments("q", "k", "v") | tile_lists.of_rows(problem, list_tiles)
+    chosen = split[lambda meta: (row_blocks(meta) * meta["parts"],)](**arguments, PDL=pdl)
     merge[(problem.groups * problem.group * problem.queries,)](
         chosen["partials"],
         chosen["parts"],
@@ -82,7 +90,7 @@ def _launch_split(problem: AttentionProblem, split: Any, merge: Any) -> None:
 
 def backward_kernels(problem: AttentionProblem, dq: Any, dkv: Any) -> list[Any]:
     terms, dmask = (attention_kernel("attention_backward", name, problem.dtype) for name in ("terms", "dmask"))
-    return [terms, dq, dkv, dmask]
+    return [list_tiles, terms, dq, dkv, dmask]
 
 
 def terms_for(problem: AttentionProblem) -> Buffer:
@@ -128,17 +136,31 @@ def _backward_kernels(problem: AttentionProblem) -> list[Any]:
     return backward_kernels(problem, dq, dkv)
 
 
-def _launch_backward(problem: AttentionProblem, find_terms: Any, dq: Any, dkv: Any, dmask: Any) -> None:
+def _launch_backward(
+    problem: AttentionProblem, list_tiles: Any, find_terms: Any, dq: Any, dkv: Any, dmask: Any
+) -> None:
+    def of_keys(chosen: Arguments) -> Any:
+        return tile_lists.listed(problem, list_tiles, chosen["KEYS"], chosen["ROWS"], of_keys=True)
+
     terms = launch_terms(problem, find_terms)
-    dq[by_rows](**problem.arguments("q", "k", "v", "dout", "dq"), terms=terms)
+    dq[by_rows](**problem.arguments("q", "k", "v", "dout", "dq") | tile_lists.of_rows(problem, list_tiles), terms=terms)
     dkv[lambda meta: (problem.groups * ceil_div(problem.keys, meta["KEYS"]),)](
-        **problem.arguments("q", "k", "v", "dout", "dk", "dv"), terms=terms
+        **problem.arguments("q", "k", "v", "dout", "dk", "dv") | {"rules": of_keys}, terms=terms
     )
     launch_dmask(problem, dmask, terms)
 
 
-ONE_TILE = _forward_variant("one_tile", configs.one_tile)
-ONLINE = _forward_variant("online", configs.online)
+ONE_TILE = Variant(
+    "one_tile",
+    lambda problem: [_tuned("attention", "one_tile", configs.one_tile, Space.of(problem))],
+    _launch_one_tile,
+    supports=lambda problem: bool(configs.one_tile(Space.of(problem))),
+)
+ONLINE = Variant(
+    "online",
+    lambda problem: [list_tiles, _tuned("attention", "online", configs.online, Space.of(problem))],
+    _launch_online,
+)
 SPLIT = Variant(
     "split",
     lambda problem: _split_kernels(Space.of(problem)),

@@ -1,6 +1,6 @@
 """The variants in Gluon, for Hopper GPUs. They are the dense kernels, with a work list and other descriptors."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from kgen.autotune import Variant
@@ -11,13 +11,8 @@ from kgen.ops.attention.plain import attention_kernel
 from kgen.ops.kernels import Arguments
 from kgen.ops.varlen_attention import plain
 from kgen.ops.varlen_attention.problems import BatchProblem
-from kgen.ops.varlen_attention.work_lists import ONCE_CHOSEN, listed
+from kgen.ops.varlen_attention.work_lists import listed
 from kgen.primitives.attention.listing import ALL, LONG, SHORT, list_work
-
-
-@cache
-def _tuned(kernel: str, space: Space) -> Any:
-    return dense.tuned(kernel, space, first=ONCE_CHOSEN)
 
 
 def _views(problem: BatchProblem, *names: str) -> Arguments:
@@ -35,7 +30,10 @@ def _of_queries(problem: BatchProblem, list_work: Any, which: Any, chosen: Argum
 
 def _kernels(problem: BatchProblem) -> list[Any]:
     space = Space.of(problem)
-    return [_tuned("hopper", space), *plain.split_kernels(space, True, 1)]
+    return [
+        dense.tuned("hopper", space),
+        *plain.split_kernels(space, is_decoding=True, is_float8=False, most_configs=1),
+    ]
 
 
 def _launch(problem: BatchProblem, kernel: Any, list_work: Any, decode: Any, merge: Any) -> None:
@@ -57,7 +55,7 @@ def _supports(problem: BatchProblem) -> bool:
 def _backward_kernels(problem: BatchProblem) -> list[Any]:
     space = Space.of(problem)
     terms = attention_kernel("attention_backward", "terms", space.dtype)
-    return [list_work, terms, _tuned("dq_hopper", space), _tuned(dense.dkv_name(space), space)]
+    return [list_work, terms, dense.tuned("dq_hopper", space), dense.tuned(dense.dkv_name(space), space)]
 
 
 def _launch_backward(problem: BatchProblem, list_work: Any, find_terms: Any, dq: Any, dkv: Any) -> None:
@@ -66,7 +64,7 @@ def _launch_backward(problem: BatchProblem, list_work: Any, find_terms: Any, dq:
     of_queries = partial(_of_queries, problem, list_work, ALL)
     dq[dense.grid("dq_hopper")](**inputs, **_views(problem, "dq"), terms=terms, sizes=of_queries)
     of_keys = listed(problem, list_work, dense.KERNELS[name].block_keys, of_keys=True)
-    dkv[dense.grid(name)](**inputs, **_views(problem, "dk", "dv"), terms=View.of(terms), sizes=lambda _: of_keys)
+    dkv[dense.grid(name)](**inputs, **_views(problem, "dk", "dv"), terms=View.of(terms), sizes=of_keys)
 
 
 HOPPER = Variant("hopper", _kernels, _launch, supports=_supports)

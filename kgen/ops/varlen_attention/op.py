@@ -11,6 +11,7 @@ from torch import Tensor
 from kgen.autotune import Buffer, Problem, Workload, wrapper
 from kgen.ops.arguments import autocast_dtype, count, dense, flag, lowered, wants_gradient, with_dense_rows
 from kgen.ops.attention.checking import tame_scores
+from kgen.ops.attention.hopper import GLUON_HAS_RUN
 from kgen.ops.attention.op import summed_shares
 from kgen.ops.attention.options import Options, gather_options, matmul_precision, uses_tf32
 from kgen.ops.built_in import BuiltIn, Named
@@ -116,8 +117,7 @@ class VarlenAttention(_Inputs, name="varlen_attention"):
     k_scale: float | Tensor = 1.0
     v_scale: float | Tensor = 1.0
 
-    # The first variant may run unchecked, and the packed Gluon kernels have not passed their tests on a GPU.
-    variants = SPLIT, HOPPER
+    variants = (HOPPER, SPLIT) if GLUON_HAS_RUN else (SPLIT, HOPPER)  # as in kgen.ops.attention.op
     returns = "out", "lse"
     edge_cases = workloads.PACKED_EDGE_CASES + workloads.PAGED_EDGE_CASES
     workloads = workloads.PACKED + workloads.PAGED
@@ -188,7 +188,7 @@ class VarlenAttentionBackward(_Inputs, name="varlen_attention.backward"):
     lse: Tensor
 
     table, k_scale, v_scale = None, 1.0, 1.0
-    variants = ONLINE_BACKWARD, HOPPER_BACKWARD
+    variants = (HOPPER_BACKWARD, ONLINE_BACKWARD) if GLUON_HAS_RUN else (ONLINE_BACKWARD, HOPPER_BACKWARD)
     returns = "dq", "dk", "dv", "dsinks"
     edge_cases = workloads.PACKED_EDGE_CASES
     workloads = workloads.PACKED

@@ -9,35 +9,37 @@ from triton import Config
 from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
 from kgen.ops.attention import configs
 from kgen.ops.attention.configs import Space
-from kgen.ops.attention.plain import attention_kernel, term_rows
+from kgen.ops.attention.plain import ONCE_CHOSEN, attention_kernel, term_rows
 from kgen.ops.kernels import Arguments
 from kgen.ops.varlen_attention.problems import BatchProblem, decoding_queries
-from kgen.ops.varlen_attention.work_lists import ONCE_CHOSEN, by_items, listed, overlapped
+from kgen.ops.varlen_attention.work_lists import by_items, listed, overlapped
 from kgen.primitives.attention.heads import padded
 from kgen.primitives.attention.listing import ALL, SHORT, list_work
 from kgen.primitives.attention.weights import TERM_ROWS, TERM_STEP, TERMS
 from kgen.primitives.tiles import untag
 from kgen.strides import ceil_div
 
-MERGING_WAVES = 16
+# A block mostly has few parts, so small programs merge them, and all fit on the GPU at once.
+MERGING_WAVES, MERGING = 16, {"LANES": 8, "num_warps": 1, "num_stages": 1}
 
 
-def decoding_configs(space: Space) -> list[Config]:
-    """`waves` is how many items each SM should get. Only unpipelined loads can STREAM.
-
-    Reading the table takes half of the stages, so five keep two tiles of keys under way.
-    """
-    keys = min(64, (1 << 14) // space.row_bytes)
+def decoding_configs(space: Space, is_float8: bool) -> list[Config]:
+    """`waves` is how many items each SM should get."""
+    keys = min(128, (1 << 14) // space.row_bytes)
+    if is_float8:  # widening it takes registers and time, which small programs hide best
+        shapes = [(keys // 2, 2, 3, 6), (keys // 2, 2, 3, 4), (keys, 4, 3, 2)]
+    else:
+        shapes = [(keys, 4, 4, 2), (keys, 4, 3, 2), (keys, 4, 2, 3)]
     rows = min(padded(space.group), 16 if space.dtype == torch.float32 or space.width > 256 else 32)
     return [
-        Config({"ROWS": rows, "KEYS": keys, "STREAM": stages == 1, "waves": waves}, num_stages=stages)
-        for keys, stages, waves in [(keys, 5, 4), (keys, 3, 8), (2 * keys, 1, 4), (2 * keys, 1, 8)]
+        Config({"ROWS": rows, "KEYS": max(keys, 16), "waves": waves}, num_warps=warps, num_stages=stages)
+        for keys, warps, stages, waves in shapes
     ]
 
 
 def _prefill_configs(space: Space) -> list[Config]:
     return [
-        Config(one.kwargs | {"STREAM": False, "waves": 2}, num_warps=one.num_warps, num_stages=one.num_stages)
+        Config(one.kwargs | {"waves": 2}, num_warps=one.num_warps, num_stages=one.num_stages)
         for one in configs.online(space)
     ]
 
@@ -54,8 +56,8 @@ def _partials(arguments: Arguments) -> Buffer:
 
 
 @cache
-def split_kernels(space: Space, is_decoding: bool, most_configs: int | None = None) -> list[Any]:
-    offered = (decoding_configs if is_decoding else _prefill_configs)(space)[:most_configs]
+def split_kernels(space: Space, is_decoding: bool, is_float8: bool, most_configs: int | None = None) -> list[Any]:
+    offered = (decoding_configs(space, is_float8) if is_decoding else _prefill_configs(space))[:most_configs]
     attend = heuristics(ONCE_CHOSEN | {"partials": _partials})(attention_kernel("attention", "listed", space.dtype))
     return [list_work, autotune(offered, key=[])(attend), attention_kernel("attention", "listed_merge", space.dtype)]
 
@@ -70,7 +72,7 @@ def launch_split(problem: BatchProblem, list_work: Any, attend: Any, merge: Any,
     rows = max(1, min(chosen["ROWS"], most_queries * problem.group))
     programs = min(_wanted(chosen, problem.groups) * problem.groups * rows, MERGING_WAVES * current_gpu().sm_count)
     arguments = problem.arguments("out", "lse") | {"sizes": chosen["sizes"]}
-    merge[(programs,)](chosen["partials"], **arguments, most_rows=rows, ROWS=chosen["ROWS"], num_stages=1, **overlapped())
+    merge[(programs,)](chosen["partials"], **arguments, most_rows=rows, ROWS=chosen["ROWS"], **MERGING, **overlapped())
 
 
 def launch_terms(problem: BatchProblem, list_work: Any, kernel: Any) -> Buffer:
@@ -105,5 +107,7 @@ def _launch_backward(problem: BatchProblem, list_work: Any, find_terms: Any, dq:
     dkv[by_items](**inputs | problem.arguments("dk", "dv") | {"sizes": of_keys})
 
 
-SPLIT = Variant("split", lambda problem: split_kernels(Space.of(problem), problem.is_decoding), launch_split)
+SPLIT = Variant(
+    "split", lambda problem: split_kernels(Space.of(problem), problem.is_decoding, problem.is_float8), launch_split
+)
 ONLINE_BACKWARD = Variant("online", lambda problem: _backward_kernels(Space.of(problem)), _launch_backward)

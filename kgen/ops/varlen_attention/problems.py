@@ -44,6 +44,10 @@ class BatchProblem(AttentionProblem):
     def is_decoding(self) -> bool:
         return self.sizes["queries"] == 1
 
+    @property
+    def is_float8(self) -> bool:
+        return self.tensors["k"].buffer.dtype == FLOAT8
+
 
 def decoding_queries(group: int) -> int:
     return max(1, DECODING_ROWS // group)

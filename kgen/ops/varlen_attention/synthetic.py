@@ -80,7 +80,7 @@ def typical(call: Any) -> Any:
     token_bytes = call.query.numel() // max(call.query.shape[0], 1) * call.query.element_size()
     tokens = 40 if is_interpreted else min(32768, MOST_BYTES // token_bytes)
     if call.table is None:
-        longest, keys = min(4096, tokens // 2), tokens
+        longest, keys = min(max(call.most_queries, 512), 4096, tokens // 2), tokens
         count, changes = documents_in(tokens, longest), {"most_queries": longest}
         changes["key_offsets"] = resized(call.key_offsets, count + 1)
     else:

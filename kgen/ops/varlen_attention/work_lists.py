@@ -9,13 +9,10 @@ from kgen.autotune import Buffer, current_gpu
 from kgen.ops.kernels import Arguments
 from kgen.ops.varlen_attention.problems import BatchProblem, decoding_queries
 from kgen.primitives.attention.heads import Sizes
-from kgen.primitives.attention.listing import ALL, SHORT, Cutting
+from kgen.primitives.attention.listing import ALL, PAGES, SHORT, Cutting
 from kgen.primitives.attention.work import FIELDS, WorkList
 from kgen.primitives.tiles import tag, untag
 from kgen.strides import ceil_div
-
-ONCE_CHOSEN = {"sizes": lambda arguments: arguments["sizes"](arguments)}
-"""A heuristic that takes `sizes` as a function of the config. The list depends on that, yet must be launched first."""
 
 
 def overlapped() -> dict[str, bool]:
@@ -40,7 +37,10 @@ def listed(
     room = ceil_div(problem.keys if of_keys else tokens * rows_per_query, block) + problem.sequences + (wanted or 0)
     items = Buffer((1 + room, FIELDS.value), torch.int32)
     cutting = Cutting(*map(constexpr, (of_keys, block, rows_per_query, which, few)))
-    list_work[(problem.sequences,)](problem.batch, items, room, wanted, cutting, overlapped()["PDL"], debug=True, sanitize_overflow=False)
+    checkers = 0 if problem.shape.pages is None else min(ceil_div(problem.shape.pages.table.shape[1], PAGES.value), 8)
+    list_work[(problem.sequences, 1 + checkers)](
+        problem.batch, items, room, wanted, cutting, overlapped()["PDL"], debug=True, sanitize_overflow=False
+    )
     return problem.shape._replace(work=WorkList(items, tag(problem.sequences)))
 
 

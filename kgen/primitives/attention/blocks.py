@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kgen.primitives.attention import heads, hopper, scheduler, work
+from kgen.primitives.attention import heads, hopper, scheduler, tile_lists, work
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.heads import FAR, slab_rows
 from kgen.primitives.attention.hopper import CONSUMER_ROWS
@@ -28,6 +28,8 @@ class ScheduledBlock(NamedTuple):
     first: Any
     tiles: Any
     """The block meets so many tiles of the other side, from row `first`."""
+    entries: Any
+    """Its tile list."""
 
 
 @gluon.jit
@@ -65,7 +67,16 @@ def query_block(iteration, section, sizes, rules, CONSUMERS: gl.constexpr, KEYS:
     first, end = keys_seen(band, start, gl.minimum(start + ROWS, band.queries), rules)
     if sizes.pages is not None:
         first -= first % slab_rows(sizes.PAGE, KEYS)
-    return ScheduledBlock(group, head % sizes.GROUP, start, band, first, gl.maximum(gl.cdiv(end - first, KEYS), 1))
+    entries = tile_lists.list_of(group, rank, rules)
+    tiles = gl.maximum(tile_lists.count(entries, gl.cdiv(end - first, KEYS)), 1)
+    return ScheduledBlock(group, head % sizes.GROUP, start, band, first, tiles, entries)
+
+
+@gluon.jit
+def key_tile(block, tile, KEYS: gl.constexpr):
+    """Its first key, and whether it is partial."""
+    place, is_partial = tile_lists.tile_at(block.entries, tile)
+    return block.first + place * KEYS, is_partial
 
 
 @gluon.jit
@@ -81,20 +92,22 @@ def key_block(iteration, section, sizes, rules, SLICES: gl.constexpr, ROWS: gl.c
     group, rank = _group_and_rank(number // PARTS, rank, sizes)
     band, start = band_of(group, sizes, rules), rank * (SLICES * CONSUMER_ROWS)
     first, end = queries_seeing(band, start, start + SLICES * CONSUMER_ROWS, rules)
-    tiles = (gl.cdiv(end, ROWS) - first // ROWS) * (sizes.GROUP // PARTS)
-    return ScheduledBlock(group, number % PARTS, start, band, first // ROWS * ROWS, tiles)
+    entries = tile_lists.list_of(group, rank, rules)
+    tiles = tile_lists.count(entries, gl.cdiv(end, ROWS) - first // ROWS) * (sizes.GROUP // PARTS)
+    return ScheduledBlock(group, number % PARTS, start, band, first // ROWS * ROWS, tiles, entries)
 
 
 @gluon.jit
 def query_tile(block, iteration, tile, sizes, ROWS: gl.constexpr, PARTS: gl.constexpr):
-    """Its head and first query.
+    """Its head and first query, and whether it is partial.
 
     Causal blocks all meet the last query. Programs start even iterations together, and end odd ones together. So they
     go back from that query in the one and up to it in the other, and read the same tiles at the same time, from L2.
     """
     HEADS: gl.constexpr = sizes.GROUP // PARTS
     place = gl.where(iteration % 2 == 0, block.tiles - 1 - tile, tile).to(gl.uint32)
-    return block.member * HEADS + (place % HEADS).to(gl.int32), block.first + (place // HEADS).to(gl.int32) * ROWS
+    own_place, is_partial = tile_lists.tile_at(block.entries, (place // HEADS).to(gl.int32))
+    return block.member * HEADS + (place % HEADS).to(gl.int32), block.first + own_place * ROWS, is_partial
 
 
 @gluon.jit
@@ -151,7 +164,8 @@ def produce_keys(pipe, step, descriptor, block, start, sizes):
         ROWS: gl.constexpr = slab_rows(sizes.PAGE, KEYS)
         pages, places = heads.pages_of(block.group, start, block.band.length, sizes, KEYS), ()
         for slab in gl.static_range(len(pages)):
-            places += ((pages[slab], block.group.kv_head, ((start + slab * ROWS).to(gl.uint32) % sizes.PAGE).to(gl.int32)),)
+            row = (start + slab * ROWS).to(gl.uint32) % sizes.PAGE if ROWS < sizes.PAGE else 0
+            places += ((pages[slab], block.group.kv_head, gl.to_tensor(row).to(gl.int32)),)
         hopper.produce_slabs(pipe, step, descriptor, places)
 
 
@@ -171,7 +185,7 @@ def consumer_rows(block, CONSUMER: gl.constexpr, row, sizes):
 def consumer_tiles(block, rows, rules, CONSUMERS: gl.constexpr, KEYS: gl.constexpr):
     """The first and last of the block's tiles that a consumer needs: all, unless the block is over KEYS rows."""
     first_tile, last_tile = 0, block.tiles - 1
-    if CONSUMERS * CONSUMER_ROWS > KEYS:
+    if CONSUMERS * CONSUMER_ROWS > KEYS and rules.tiles is None:
         first, end = keys_seen(block.band, rows.first, rows.end, rules)
         end = gl.where(rows.first < rows.end, end, 0)  # a consumer past the last query
         first_tile = gl.minimum((first - block.first) // KEYS, last_tile)

@@ -1,6 +1,7 @@
 """Checks a packed batch, and writes its work list. kgen.primitives.attention.work has the words.
 
 Each program lists one sequence. It needs no other program: it counts for itself how many items come before its own.
+For a paged cache, further programs check its row of the table meanwhile.
 """
 
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ from kgen.primitives.assertions import require
 from kgen.primitives.attention.work import FIELDS, Sequence
 from kgen.primitives.tiles import untag
 
-# How many sequences, and how many items or pages, a program takes at a time.
-OTHERS, OWN = tl.constexpr(128), tl.constexpr(32)
+# How many sequences, items and pages a program takes at a time.
+OTHERS, OWN, PAGES = tl.constexpr(128), tl.constexpr(32), tl.constexpr(1024)
 # A shorter part would spend more on its partial result than it gains.
 FEWEST_KEYS = tl.constexpr(256)
 ALL, SHORT, LONG = (tl.constexpr(choice) for choice in range(3))
@@ -103,14 +104,18 @@ def _check(batch, own):
         require(own.keys >= 0, "cu_seqlens_k must not fall, and must lie from 0 to the number of keys")
         require((own.length >= 0) & (own.length <= own.keys), "kv_lengths must be from 0 to a sequence's keys")
     else:
-        pages = batch.pages
         require((own.length >= 0) & (own.length <= untag(batch.keys)), "kv_lengths must fit in a row of block_table")
-        row = pages.table + own.number.to(tl.int64) * untag(pages.row_stride)
-        end = tl.cdiv(tl.minimum(own.length, untag(batch.keys)), batch.PAGE)
-        for start in range(_first_key_seen(batch, own) // batch.PAGE, end, 32 * OWN):
-            place = start + tl.arange(0, 32 * OWN)
-            page = tl.load(row + place * untag(pages.column_stride), place < end, 0)
-            require((place >= end) | ((page >= 0) & (page < untag(pages.count))), "block_table names no page")
+
+
+@triton.jit
+def _check_pages(batch, own, share, shares):
+    pages, first = batch.pages, _first_key_seen(batch, own) // batch.PAGE
+    row = pages.table + own.number.to(tl.int64) * untag(pages.row_stride)
+    end = tl.cdiv(tl.minimum(own.length, untag(batch.keys)), batch.PAGE)
+    for start in range(first + share * PAGES, end, shares * PAGES):
+        place = start + tl.arange(0, PAGES)
+        page = tl.load(row + place * untag(pages.column_stride), place < end, 0)
+        require((place >= end) | ((page >= 0) & (page < untag(pages.count))), "block_table names no page")
 
 
 @triton.jit
@@ -197,6 +202,10 @@ def list_work(batch, work, room, wanted, cutting, PDL: tl.constexpr):
     if PDL:
         gdc_launch_dependents()
     own = _sequences(batch, tl.program_id(0) - 1)
+    if batch.pages is not None:  # noqa: SIM102 (only the outer test is a constexpr)
+        if tl.program_id(1) > 0:
+            _check_pages(batch, own, tl.program_id(1) - 1, tl.num_programs(1) - 1)
+            return
     _check(batch, own)
     if (own.queries == 0) & (own.keys == 0) & (own.number < untag(batch.count)):
         return

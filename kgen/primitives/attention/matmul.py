@@ -5,6 +5,10 @@ import triton.language as tl
 
 from kgen.primitives.rounding import INTERPRETING, narrowed
 
+FOUR_TO_FLOAT16 = tl.constexpr(
+    "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+)
+
 
 @triton.jit
 def dot(a, b, accumulator, TF32: tl.constexpr, FINE: tl.constexpr = False):
@@ -30,11 +34,19 @@ def dot(a, b, accumulator, TF32: tl.constexpr, FINE: tl.constexpr = False):
 
 
 @triton.jit
-def widened(tile, DTYPE: tl.constexpr, EARLY: tl.constexpr = False):
+def widened(tile, DTYPE: tl.constexpr):
     """A tile of a float8 cache, as the tensor cores take it beside a query. That is exact."""
-    if EARLY and tile.dtype.is_fp8():
-        tile = tl.inline_asm_elementwise("{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b;}", "=r,=r,r", [tile.to(tl.int8, bitcast=True)], tl.float16, is_pure=False, pack=4)
     return (tile.to(tl.float32) if INTERPRETING else tile).to(DTYPE) if tile.dtype != DTYPE else tile
+
+
+@triton.jit
+def widened_first(tile, DTYPE: tl.constexpr):
+    """As `widened`, before the tile takes an operand's layout. V would be gathered into that a byte at a time."""
+    if tile.dtype.is_fp8() and not INTERPRETING:
+        # Triton moves no change of layout across what it must take to have side effects.
+        bits = tile.to(tl.int8, bitcast=True)
+        tile = tl.inline_asm_elementwise(FOUR_TO_FLOAT16, "=r,=r,r", [bits], tl.float16, is_pure=False, pack=4)
+    return widened(tile, DTYPE)
 
 
 @triton.jit

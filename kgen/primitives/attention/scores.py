@@ -41,6 +41,8 @@ class Rules(NamedTuple):
     k_scale: Any = None
     v_scale: Any = None
     """These three are a number, or a (pointer, stride) with a value for each head."""
+    tiles: Any = None
+    """The mask's TileLists."""
 
 
 @triton.jit
@@ -72,17 +74,17 @@ def through_cap(gradient, capped_scores, rules):
 
 
 @triton.jit
-def load_mask(rows, key, sizes, rules):
-    """Separate from `masked`, so that the load can overlap the matrix product."""
+def load_mask(rows, key, is_partial, sizes, rules):
+    """Separate from `masked`, so that the load can overlap the matrix product. With tile lists, it is left to that."""
     if rules.mask is None:
         mask = 0
-    elif rules.MASK_PER_KEY:
-        mask = tl.load(
-            pointers(rules.mask, rows.group, rows.group.kv_head, rows.first, key), key < untag(sizes.keys), 0
-        )
     else:
-        live = rows.live & (key < untag(sizes.keys))
-        mask = tl.load(pointers(rules.mask, rows.group, rows.head, rows.query, key), live, 0)
+        if rules.MASK_PER_KEY:
+            place, live = pointers(rules.mask, rows.group, rows.group.kv_head, rows.first, key), key < untag(sizes.keys)
+        else:
+            place = pointers(rules.mask, rows.group, rows.head, rows.query, key)
+            live = rows.live & (key < untag(sizes.keys))
+        mask = tl.load(place, live, 0) if rules.tiles is None else (place, live, is_partial)
     return mask
 
 
@@ -92,7 +94,11 @@ def masked(scores, mask, rows, key, first_key, band, rules):
 
     `key` counts up from `first_key`, along the axis that the rows do not take.
     """
-    if rules.mask is not None:
+    if rules.tiles is not None:
+        place, live, is_partial = mask
+        if is_partial:
+            scores = tl.where(tl.load(place, live, 0), scores, -float("inf"))
+    elif rules.mask is not None:
         scores = scores + mask.to(tl.float32) if mask.dtype.is_floating() else tl.where(mask, scores, -float("inf"))
     if crosses_edge(band, rows, first_key, first_key + key.numel, rules):
         scores = tl.where(is_seen(band, rows.query, key, first_key, rules), scores, -float("inf"))
