@@ -60,7 +60,8 @@ def test_no_item_has_much_more_than_its_share_of_the_keys(keys):
         {(n, 0, part) for n, _, _, parts, _ in items for part in range(parts)}
     )
     assert {item[0] for item in items} == set(range(len(keys)))
-    assert max(keys[number] / parts for number, _, _, parts, _ in items) <= max(256, sum(keys) / 20 + 1)
+    assert max(keys[number] / parts for number, _, _, parts, _ in items) <= max(256, sum(keys) / (21 - len(keys)) + 1)
+    assert len(items) <= 20
     partials = sorted(first + part for _, _, part, parts, first in items if parts > 1)
     assert partials == [*range(len(partials))] and len(partials) <= 2 * 20
     assert sorted(cuts) == [place for place, item in enumerate(items) if item[2] == 0 and item[3] > 1]

@@ -20,8 +20,6 @@ from kgen.primitives.tiles import untag
 from kgen.strides import ceil_div
 
 FEWEST_QUERIES, LARGEST_HEAD = 64, 256
-# A packed batch has a few long blocks among many short ones, so it takes more of them to even out. By `of_keys`.
-PACKED_WAVES = [8, 16]
 RENAMED = {"TEAMS": "CONSUMERS", "AHEAD": "BLOCK_STAGES", "TALL": "QUERY_TILES"}
 # The versions under which these kernels have passed their tests on a GPU.
 GLUON_HAS_RUN = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
@@ -95,10 +93,9 @@ def grid(kernel: str) -> Callable[[Arguments], tuple[int]]:
 def _section(block_keys: int, arguments: Arguments) -> int:
     """Heads enough for a few blocks on each SM; see kgen.primitives.attention.scheduler. Equal ones need no sorting."""
     (heads, blocks), rules = _blocks(block_keys, arguments), arguments["rules"]
+    waves = 0 if rules.right is None and rules.tiles is None else 2
     if arguments["sizes"].work is not None:
-        waves = PACKED_WAVES[bool(block_keys)]
-    else:
-        waves = 0 if rules.right is None and rules.tiles is None else 2
+        waves = 16  # it has a few long blocks among many short ones, so it takes more to even out
     return max(1, min(heads, round(waves * current_gpu().sm_count / blocks)))
 
 

@@ -25,11 +25,11 @@ MERGING_WAVES, MERGING = 16, {"LANES": 8, "num_warps": 1, "num_stages": 1}
 
 def decoding_configs(space: Space, is_float8: bool) -> list[Config]:
     """`waves` is how many items each SM should get."""
-    keys = min(128, (1 << 14) // space.row_bytes)
+    keys = min(64, (1 << 14) // space.row_bytes)
     if is_float8:  # widening it takes registers and time, which small programs hide best
-        shapes = [(keys // 2, 2, 3, 6), (keys // 2, 2, 3, 4), (keys, 4, 3, 2)]
+        shapes = [(keys // 2, 2, 3, 6), (keys // 2, 2, 3, 3), (keys, 4, 3, 2)]
     else:
-        shapes = [(keys, 4, 4, 2), (keys, 4, 3, 2), (keys, 4, 2, 3)]
+        shapes = [(keys, 4, 4, 2), (keys, 4, 3, 2), (keys // 2, 2, 3, 4)]
     rows = min(padded(space.group), 16 if space.dtype == torch.float32 or space.width > 256 else 32)
     return [
         Config({"ROWS": rows, "KEYS": max(keys, 16), "waves": waves}, num_warps=warps, num_stages=stages)

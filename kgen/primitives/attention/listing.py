@@ -160,11 +160,14 @@ def _numbers(batch, start, used):
 @triton.jit
 def _part_keys(batch, used, wanted, cutting):
     """So that the batch comes to about `wanted` items of equal work."""
-    work = tl.zeros([OTHERS], tl.int64)
+    work, blocks = tl.zeros([OTHERS], tl.int64), tl.zeros([OTHERS], tl.int64)
     for start in range(-1, used, OTHERS):
         others = _sequences(batch, _numbers(batch, start, used))
-        work += _tally(batch, others, None, cutting).blocks * (others.length - _first_key_seen(batch, others))
-    return tl.maximum(tl.cdiv(tl.sum(work), wanted), FEWEST_KEYS)
+        more = _tally(batch, others, None, cutting).blocks
+        work, blocks = work + more * (others.length - _first_key_seen(batch, others)), blocks + more
+    # Each block rounds its parts up. Among few blocks all items are alike, and one too many would run alone at the end.
+    spare = tl.maximum(tl.sum(blocks) - 1, 0)
+    return tl.maximum(tl.cdiv(tl.sum(work), tl.where(2 * spare < wanted, wanted - spare, wanted)), FEWEST_KEYS)
 
 
 @triton.jit
