@@ -33,6 +33,7 @@ PROJECTS = {
     "cuequivariance_ops_torch": "cuEquivariance",
     "flag_gems": "FlagGems",
     "flash-attn-4": "FlashAttention-4",
+    "flashinfer": "FlashInfer",
     "liger_kernel": "Liger",
     "quack-kernels": "Quack",
 }

@@ -350,6 +350,8 @@ def test_generate_batch(family, sent):
     prompts = [torch.randint(3, 64, (count,)).tolist() for count in (3, 21, 14)]  # the second takes two steps
     options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": -1}
     wanted = [eager.generate(torch.tensor([ids], device=DEVICE), **options)[0, -4:].tolist() for ids in prompts]
+    if family == "gpt_oss":
+        model.set_experts_implementation("batched_mm")  # in fp32 the default waits for the GPU, which a graph cannot
     assert [one.tokens for one in batched(model, prompts)] == wanted
     assert sent[-1]["packed"] and model.config._attn_implementation == "kgen"
 
