@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from kgen.modes import configure as configure
     from kgen.ops.attention.op import attention as attention
     from kgen.ops.cross_entropy.op import cross_entropy as cross_entropy
+    from kgen.ops.flex_attention.op import flex_attention as flex_attention
     from kgen.ops.layer_norm.op import layer_norm as layer_norm
     from kgen.ops.pair_attention.block import GateAttention as GateAttention
     from kgen.ops.pair_attention.block import gate_attention as gate_attention
@@ -36,6 +37,7 @@ _MODULES = {
     "disable": "kgen.integrations.switch",
     "enable": "kgen.integrations.switch",
     "explain": "kgen.autotune.operators.registry",
+    "flex_attention": "kgen.ops.flex_attention.op",
     "fuse": "kgen.fusion.fused",
     "gate_attention": "kgen.ops.pair_attention.block",
     "layer_norm": "kgen.ops.layer_norm.op",

@@ -78,17 +78,17 @@ def _sdpa(
     copies = q.shape[1] // k.shape[1] if backend == SDPBackend.EFFICIENT_ATTENTION else 1
     given = mask, options.dropout_p, is_causal, q.shape[1] != k.shape[1] * copies
 
-    def copied(*tensors: Tensor) -> Any:
-        return [tensor.repeat_interleave(copies, 1) if copies > 1 else tensor for tensor in tensors]
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.repeat_interleave(copies, 1) if copies > 1 else tensor
 
     if options.softcap or (
-        backend and not (q.is_cuda and _CAN_USE[backend](cuda.SDPAParams(q, *copied(k, v), *given)))
+        backend and not (q.is_cuda and _CAN_USE[backend](cuda.SDPAParams(q, copied(k), copied(v), *given)))
     ):
         return None
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with nullcontext() if backend is None else sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, *copied(k, v), *given[:3], enable_gqa=given[3])
+            return scaled_dot_product_attention(q, copied(k), copied(v), *given[:3], enable_gqa=given[3])
 
     return attend
 

@@ -15,6 +15,7 @@ from kgen.autotune.operators.registry import portable_finder
 from kgen.bench import (
     attention,
     cross_entropy,
+    flex_attention,
     fused,
     pair_attention,
     quantize_float8,
@@ -30,7 +31,8 @@ from kgen.fusion.operator import FusedOperator
 from kgen.runtime.compat import INTERPRETING
 from kgen.runtime.device import default_device, identify
 
-_FAMILIES = softmax, cross_entropy, attention, varlen_attention, pair_attention, rms_norm, quantize_float8, sample
+_ATTENTIONS = attention, varlen_attention, flex_attention, pair_attention
+_FAMILIES = softmax, cross_entropy, *_ATTENTIONS, rms_norm, quantize_float8, sample
 BENCHMARKS = {name: benchmark for family in _FAMILIES for name, benchmark in family.BENCHMARKS.items()}
 # What a warming process may take: its CUDA context, and several tensors of the largest input's size.
 CONTEXT_BYTES, TENSORS_PER_PROCESS = 1 << 30, 3

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial, wraps
 from types import MethodType
 from typing import Any
@@ -15,13 +15,11 @@ from kgen.autotune import Workload
 from kgen.autotune.operators.wrapper import first_task
 from kgen.fusion.codegen.rendering import source_of
 from kgen.fusion.operator import FusedOperator, operator_for
-from kgen.fusion.tracing.tracer import Trace, trace
+from kgen.fusion.tracing.tracer import trace
+from kgen.fusion.tracing.traces import Traces
 from kgen.fusion.workloads import Arguments, Example, default_arguments
-from kgen.runtime import compat, compiler
+from kgen.runtime import compat
 from kgen.runtime.compat import function_modes
-from kgen.runtime.device import default_device, goes_to_torch
-
-MOST_TRACES = 64
 
 
 def fuse(
@@ -90,9 +88,9 @@ class Fused:
         *,
         is_builtin: bool = False,
     ) -> None:
-        self.function, self.name, self._workloads, self._is_builtin = function, name, workloads, is_builtin
+        self.function, self.name, self._workloads = function, name, workloads
         self._arguments = arguments or partial(default_arguments, function)
-        self._traces: list[Trace] = []
+        self.traces = traces = Traces(name, partial(trace, is_builtin=is_builtin))
         run = operator_for(name).run
 
         @wraps(function, updated=())
@@ -103,7 +101,7 @@ class Fused:
                 from kgen.fusion._dynamo import call_in_graph  # importing Dynamo takes a second
 
                 return call_in_graph(self, args, kwargs)
-            found, values = self.traced(args, kwargs)
+            found, values = traces.holding(function, args, kwargs)
             result = run((found.graph.text, *values), is_builtin)
             if found.structure is None:
                 return result
@@ -111,23 +109,6 @@ class Fused:
 
         self.call: Any = call
         vars(call).update(source=self.source, _kgen_fused=self)
-
-    @compat.never_compiled
-    def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Trace, Sequence[Any]]:
-        """The trace that holds for this call, and its graph's inputs."""
-        for known in self._traces:
-            try:
-                if values := known.read(self.function, args, kwargs):
-                    return known, values
-            except Exception:  # what it reads is gone; if the function needs that too, tracing will say so
-                pass
-        if not goes_to_torch(default_device()):
-            compiler.start_triton()
-        new = trace(self.function, args, kwargs, self._is_builtin)
-        if not (values := new.read(self.function, args, kwargs)):
-            raise RuntimeError(f"{self.name} branches on something that changes from one moment to the next")
-        self._traces = [*self._traces[1 - MOST_TRACES :], new]
-        return new, values
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:
         """The Triton for this call: the kernels of each schedule, among which the tuner chooses. Nothing runs."""

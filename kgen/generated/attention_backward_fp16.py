@@ -12,11 +12,11 @@ Each kernel recomputes p and owns the gradient that it sums. So there are no ato
 import triton
 import triton.language as tl
 
-from kgen.primitives.attention import heads, tile_lists, weights, work
+from kgen.primitives.attention import captured, heads, tile_lists, weights, work
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.matmul import dot
-from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
+from kgen.primitives.attention.scores import load_mask, masked, modified, positions, through
 from kgen.primitives.rounding import narrowed
 from kgen.primitives.tiles import offset, unravel, untag
 
@@ -55,13 +55,14 @@ def attention_terms_fp16(dout, dlse, out, lse, lse_rest, terms, dsinks, sizes, r
 
 @triton.jit
 def _gradients(products, dp, terms, rows, key, first_key, is_partial, band, sizes, rules):
-    """p, ds, and ds taken back through the softcap."""
+    """p, ds, and ds taken back through `modified`."""
     lse, delta, lse_rest = terms
-    scores, mask = capped(products, rules), load_mask(rows, key, is_partial, sizes, rules)
+    scores, slope = modified(products, rows, key, rules)
+    mask = load_mask(rows, key, is_partial, sizes, rules)
     # p = exp(s - lse), and ds = p * (dp - delta)
     p = weights.recomputed(masked(scores, mask, rows, key, first_key, band, rules), lse, lse_rest, rules)
     ds = weights.score_gradient(p, dp, delta, rows, key, rules)
-    return p, ds, through_cap(ds, scores, rules)
+    return p, ds, through(ds, slope, rules)
 
 
 @triton.jit
@@ -110,6 +111,32 @@ def attention_dkv_fp16(q, k, v, dout, terms, dk, dv, sizes, rules, ROWS: tl.cons
             dk_tile = dot(ds, q_tile, dk_tile, rules.TF32)
     heads.store_keys(dk, group, key[:, None], dk_tile * rules.scale, sizes, sizes.HEAD)
     heads.store_keys(dv, group, key[:, None], boosted(dv_tile, rules), sizes, sizes.VALUE_HEAD)
+
+
+@triton.jit(do_not_specialize=["count", "copies"])
+def attention_dcaptured_fp16(
+    q, k, v, dout, terms, sums, starts, count, copies, sizes, rules,
+    ADD_GRADIENTS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):
+    """Takes ds back through a score_mod, to the tensors that it captures. A program holds ROWS queries of one head."""
+    head_count = untag(sizes.groups) * sizes.GROUP
+    head, rank = tl.program_id(0) % head_count, tl.program_id(0) // head_count
+    group = heads.group_of(head // sizes.GROUP, sizes)
+    first_query = (tl.cdiv(untag(sizes.queries), ROWS) - 1 - rank) * ROWS
+    query = first_query + tl.arange(0, ROWS)[:, None]
+    rows = heads.rows_of(group, head % sizes.GROUP, query, first_query, first_query + ROWS, sizes)
+    band, entries = band_of(group, sizes, rules), tile_lists.list_of(group, rank, rules)
+    q_tile, dout_tile = heads.load_rows(q, rows, sizes.HEAD), heads.load_rows(dout, rows, sizes.VALUE_HEAD)
+    row_terms = weights.load_terms(terms, rows, sizes)
+    copy = (tl.program_id(0) + rank) % copies * count.to(tl.int64)
+    for step in range(tile_lists.count(entries, tl.cdiv(band.length, KEYS))):
+        start, is_partial = tile_lists.start_at(entries, step, 0, KEYS)
+        key = start + tl.arange(0, KEYS)
+        k_tile, v_tile = heads.load_keys(k, v, group, key, 0, band.length, sizes)
+        products, dp = dot(q_tile, k_tile.T, None, rules.TF32), dot(dout_tile, v_tile.T, None, rules.TF32)
+        p, ds, _ = _gradients(products, dp, row_terms, rows, key[None, :], start, is_partial, band, sizes, rules)
+        target = captured.Target(sums, starts, copy, rows.live & (p != 0))
+        ADD_GRADIENTS(ds, products * rules.scale, *positions(rows, key[None, :]), rules.score_values, target)
 
 
 @triton.jit

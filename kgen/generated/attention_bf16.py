@@ -13,7 +13,7 @@ from kgen.primitives.attention import heads, tile_lists, weights, work
 from kgen.primitives.attention.band import band_of, keys_seen
 from kgen.primitives.attention.dropout import dropped
 from kgen.primitives.attention.matmul import as_float16, dot, widened, widened_first
-from kgen.primitives.attention.scores import capped, load_mask, masked, of_head
+from kgen.primitives.attention.scores import load_mask, masked, modified, of_head
 from kgen.primitives.tiles import untag
 
 
@@ -30,8 +30,9 @@ def _attend(
     products = dot(q, widened(k, q.dtype).T, None, rules.TF32)
     if gain is not None:
         products *= gain
-    # s = mask(cap(scale * q @ k.T))
-    scores = masked(capped(products, rules), mask, rows, key[None, :], start, band, rules)
+    # s = mask(modify(scale * q @ k.T))
+    scores = modified(products, rows, key[None, :], rules)[0]
+    scores = masked(scores, mask, rows, key[None, :], start, band, rules)
     # p = exp(s - row_max), under the new row_max
     p, rescale, row_max, row_sum = weights.fold(scores, row_max, row_sum, rules)
     # acc = acc * rescale + dropout(p) @ v

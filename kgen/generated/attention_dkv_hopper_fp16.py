@@ -16,7 +16,7 @@ from kgen.primitives.attention import blocks, dq_sums, heads, hopper, weights
 from kgen.primitives.attention.band import keys_seen
 from kgen.primitives.attention.dropout import boosted, dropped
 from kgen.primitives.attention.hopper import CONSUMER_ROWS, held, produce, release, wait_for
-from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
+from kgen.primitives.attention.scores import load_mask, masked, modified, through
 from kgen.primitives.tiles import untag
 
 
@@ -67,12 +67,12 @@ def _term(terms, TERM: gl.constexpr):
 
 @gluon.jit
 def _weights(qk_token, PENDING: gl.constexpr, terms, rows, key, first_key, is_partial, band, sizes, rules):
-    """Waits for k @ q.T. Returns p = exp(s - lse), and p times the softcap's derivative."""
+    """Waits for k @ q.T. Returns p = exp(s - lse), and p times the derivative of `modified`."""
     mask = load_mask(rows, key, is_partial, sizes, rules)
     lse, lse_rest = _term(terms, weights.LSE), _term(terms, weights.LSE_REST)
-    scores = capped(warpgroup_mma_wait(PENDING, deps=[qk_token]), rules)
+    scores, slope = modified(warpgroup_mma_wait(PENDING, deps=[qk_token]), rows, key, rules)
     p = weights.recomputed(masked(scores, mask, rows, key, first_key, band, rules), lse, lse_rest, rules)
-    return p, through_cap(p, scores, rules)
+    return p, through(p, slope, rules)
 
 
 @gluon.jit
@@ -101,7 +101,7 @@ def _dkv_consumer(
             q_tile, dout_tile, terms = _wait_for_queries(q_pipe, step + tile, rows, sizes)
             # k @ q.T, and dp.T = v @ dout.T
             qk_token, dp_token = hopper.start_product(k, q_tile), hopper.start_product(v, dout_tile)
-            p, p_capped = _weights(qk_token, 1, terms, rows, key, first_key, is_partial, block.band, sizes, rules)
+            p, p_sloped = _weights(qk_token, 1, terms, rows, key, first_key, is_partial, block.band, sizes, rules)
             if ROWS <= 64:
                 kept = hopper.as_left_operand(dropped(p, rows, key, rules), dout_tile)
                 dv_token = warpgroup_mma(kept, dout_tile, dv_tile, is_async=True)  # dv += dropout(p).T @ dout
@@ -111,7 +111,7 @@ def _dkv_consumer(
                 hopper.keep_order(q_pipe, step + tile)
                 dp = warpgroup_mma_wait(0, deps=[dp_token])
                 delta = _term(terms, weights.DELTA)
-            ds = weights.score_gradient(p_capped, dp, delta, rows, key, rules)  # ds = p * (dp - delta)
+            ds = weights.score_gradient(p_sloped, dp, delta, rows, key, rules)  # ds = p * (dp - delta)
             if ROWS > 64:
                 kept = hopper.as_left_operand(dropped(p, rows, key, rules), dout_tile)
                 dv_token = warpgroup_mma(kept, dout_tile, dv_tile, is_async=True)  # dv += dropout(p).T @ dout
@@ -168,7 +168,7 @@ def _unordered_consumer(
             q_tile, dout_tile, terms = _wait_for_queries(q_pipe, step + tile, rows, sizes)
             # k @ q.T, and dp.T = v @ dout.T
             qk_token, dp_token = hopper.start_product(k, q_tile), hopper.start_product(v, dout_tile)
-            p, p_capped = _weights(qk_token, 1, terms, rows, key, first_key, is_partial, block.band, sizes, rules)
+            p, p_sloped = _weights(qk_token, 1, terms, rows, key, first_key, is_partial, block.band, sizes, rules)
             if ROWS <= 64:
                 kept = hopper.as_left_operand(dropped(p, rows, key, rules), dout_tile)
                 dv_token = warpgroup_mma(kept, dout_tile, dv_tile, is_async=True)  # dv += dropout(p).T @ dout
@@ -178,7 +178,7 @@ def _unordered_consumer(
                 hopper.keep_order(q_pipe, step + tile)
                 dp = warpgroup_mma_wait(0, deps=[dp_token])
                 delta = _term(terms, weights.DELTA)
-            ds = weights.score_gradient(p_capped, dp, delta, rows, key, rules)  # ds = p * (dp - delta)
+            ds = weights.score_gradient(p_sloped, dp, delta, rows, key, rules)  # ds = p * (dp - delta)
             if ROWS > 64:
                 kept = hopper.as_left_operand(dropped(p, rows, key, rules), dout_tile)
                 dv_token = warpgroup_mma(kept, dout_tile, dv_tile, is_async=True)  # dv += dropout(p).T @ dout
@@ -251,15 +251,15 @@ def _wide_consumer(
             q_tile, dout_tile, terms = _wait_for_queries(q_pipe, step + tile, rows, sizes)
             if CONSUMER == 0:
                 qk_token = hopper.start_product(k, q_tile)
-                p, p_capped = _weights(qk_token, 0, terms, rows, key, block.start, is_partial, block.band, sizes, rules)
+                p, p_sloped = _weights(qk_token, 0, terms, rows, key, block.start, is_partial, block.band, sizes, rules)
                 left = hopper.as_left_operand(dropped(p, rows, key, rules), dout_tile)
                 token = warpgroup_mma(left, dout_tile, acc, is_async=True)  # dv += dropout(p).T @ dout
-                hopper.hand_over(p_pipe, step + tile, p_capped, 0)
+                hopper.hand_over(p_pipe, step + tile, p_sloped, 0)
             else:
                 dp_token, delta = hopper.start_product(v, dout_tile), _term(terms, weights.DELTA)
-                p_capped = wait_for(p_pipe, step + tile)[0].load(hopper.accumulator_layout(ROWS))
+                p_sloped = wait_for(p_pipe, step + tile)[0].load(hopper.accumulator_layout(ROWS))
                 # ds = p * (dp - delta)
-                ds = weights.score_gradient(p_capped, warpgroup_mma_wait(0, deps=[dp_token]), delta, rows, key, rules)
+                ds = weights.score_gradient(p_sloped, warpgroup_mma_wait(0, deps=[dp_token]), delta, rows, key, rules)
                 left = hopper.as_left_operand(ds, q_tile)
                 token = warpgroup_mma(left, q_tile, acc, is_async=True)  # dk += ds.T @ q
                 release(p_pipe, step + tile)

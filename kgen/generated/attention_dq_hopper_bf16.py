@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 
 from kgen.primitives.attention import blocks, hopper, weights
 from kgen.primitives.attention.hopper import produce, release, wait_for
-from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
+from kgen.primitives.attention.scores import load_mask, masked, modified, through
 
 
 @gluon.jit
@@ -50,10 +50,10 @@ def _consumer(
             # q @ k.T, and dp = dout @ v.T
             qk_token, dp_token = hopper.start_product(q, k_tile), hopper.start_product(dout, v_tile)
             mask = load_mask(rows, key, is_partial, sizes, rules)
-            scores = capped(warpgroup_mma_wait(1, deps=[qk_token]), rules)
+            scores, slope = modified(warpgroup_mma_wait(1, deps=[qk_token]), rows, key, rules)
             # p = exp(s - lse)
             p = weights.recomputed(masked(scores, mask, rows, key, start, block.band, rules), lse, lse_rest, rules)
-            p = through_cap(p, scores, rules)
+            p = through(p, slope, rules)
             hopper.keep_order(kv_pipe, step + tile)
             # ds = p * (dp - delta)
             ds = weights.score_gradient(p, warpgroup_mma_wait(0, deps=[dp_token]), delta, rows, key, rules)

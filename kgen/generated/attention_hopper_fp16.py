@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 from kgen.primitives.attention import blocks, hopper, weights
 from kgen.primitives.attention.dropout import dropped
 from kgen.primitives.attention.hopper import produce, release, wait_for
-from kgen.primitives.attention.scores import capped, load_mask, masked
+from kgen.primitives.attention.scores import load_mask, masked, modified
 
 
 @gluon.jit
@@ -39,8 +39,9 @@ def _softmax_step(
     mask = load_mask(rows, key, is_partial, sizes, rules)
     products = warpgroup_mma_wait(PENDING, deps=[qk_token])
     release(k_pipe, step)
-    # s = mask(cap(scale * q @ k.T)), and p = exp(s - row_max) under the new row_max
-    scores = masked(capped(products, rules), mask, rows, key, start, band, rules)
+    # s = mask(modify(scale * q @ k.T)), and p = exp(s - row_max) under the new row_max
+    scores = modified(products, rows, key, rules)[0]
+    scores = masked(scores, mask, rows, key, start, band, rules)
     # At small heads the order of this arithmetic decides the speed. Triton 3.8's own would leave exp idle.
     maxima = hopper.reduced_in_threads(scores, "max") if k_pipe.buffers[0].shape[-1] <= 64 else scores
     tile_max = gl.convert_layout(gl.max(maxima, 1), row_max.type.layout)

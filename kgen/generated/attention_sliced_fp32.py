@@ -12,7 +12,7 @@ import triton.language as tl
 from kgen.primitives.attention import heads, matmul, slices, tile_lists, weights
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.dropout import boosted, dropped
-from kgen.primitives.attention.scores import capped, load_mask, masked, through_cap
+from kgen.primitives.attention.scores import load_mask, masked, modified, through
 from kgen.primitives.tiles import untag
 
 
@@ -45,7 +45,8 @@ def attention_sliced_fp32(
         keys = slices.of_keys(rows.group, key[:, None], first, end, sizes)
         products = slices.product(q, slices.of_queries(rows, sizes), k, keys, sizes.HEAD)
         mask = load_mask(rows, key[None, :], is_partial, sizes, rules)
-        scores = masked(capped(products, rules), mask, rows, key[None, :], start, band, rules)
+        scores = modified(products, rows, key[None, :], rules)[0]
+        scores = masked(scores, mask, rows, key[None, :], start, band, rules)
         p, rescale, row_max, row_sum = weights.fold(scores, row_max, row_sum, rules)
         # acc = acc * rescale + dropout(p) @ v
         acc = slices.scaled(acc, rescale[:, None])
@@ -58,11 +59,12 @@ def attention_sliced_fp32(
 
 @triton.jit
 def _weights(products, terms, rows, key, first_key, is_partial, band, sizes, rules):
-    """p = exp(s - lse), and p times the softcap's derivative."""
-    scores, mask = capped(products, rules), load_mask(rows, key, is_partial, sizes, rules)
+    """p = exp(s - lse), and p times the derivative of `modified`."""
+    scores, slope = modified(products, rows, key, rules)
+    mask = load_mask(rows, key, is_partial, sizes, rules)
     scores_seen = masked(scores, mask, rows, key, first_key, band, rules)
     p = weights.recomputed(scores_seen, terms[weights.LSE], terms[weights.LSE_REST], rules)
-    return p, through_cap(p, scores, rules)
+    return p, through(p, slope, rules)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The float32 functions of fused kernels that Triton lacks, or has only in a slow form."""
+"""The functions of fused kernels that Triton lacks, or has only in a slow form."""
 
 import math
 from typing import Any
@@ -96,3 +96,14 @@ def sign(x):
 @triton.jit
 def fmod(x, y):
     return libdevice.fmod(x, y) if x.dtype == tl.float32 else x % y
+
+
+@triton.jit
+def unsigned_quotient(x, y):
+    """For int32 values that are not negative. It spares the steps for their signs."""
+    return (x.to(tl.uint32) // y.to(tl.uint32)).to(tl.int32)
+
+
+@triton.jit
+def unsigned_remainder(x, y):
+    return x - unsigned_quotient(x, y) * y

@@ -100,7 +100,7 @@ def test_the_benchmarks_table_has_functions_with_different_peers():
 )
 def test_a_stored_graph_is_only_data(old, new):
     fused = kgen.fuse(lambda x: x.exp() + 1)
-    text = fused._kgen_fused.traced([randn(4)], {})[0].graph.text
+    text = fused._kgen_fused.traces.holding(fused.__wrapped__, [randn(4)], {})[0].graph.text
     assert parsed(text).text == text and old in text
     with pytest.raises(ValueError, match="graph cannot be read"):
         parsed(text.replace(old, new))

@@ -14,6 +14,8 @@ from kgen.runtime.buffer import Buffer
 
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "int", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
 _SCHEMA_TYPES[torch.SymInt] = "SymInt"
+_LIST_TYPES: dict[Any, str] = {tuple[int, ...]: "int[]", tuple[float, ...]: "float[]"}
+_LIST_TYPES[tuple[torch.SymInt, ...]] = "SymInt[]"
 _ACCEPTED = {Tensor: Buffer, int: int | torch.SymInt, float: float | int | torch.SymFloat | torch.SymInt}
 _ABSENT: Any = dataclasses.MISSING
 
@@ -52,8 +54,7 @@ class Parameter(NamedTuple):
             kinds = [torch.SymInt]
         if len(kinds) > 1:
             raise KeyError(self.name)
-        is_list = typing.get_origin(kinds[0]) is tuple and typing.get_args(kinds[0]) == (int, ...)
-        text = ("int[]" if is_list else _SCHEMA_TYPES[kinds[0]]) + alias + "?" * (type(None) in self.kinds)
+        text = (_LIST_TYPES.get(kinds[0]) or _SCHEMA_TYPES[kinds[0]]) + alias + "?" * (type(None) in self.kinds)
         return f"{text} {self.name}"
 
 

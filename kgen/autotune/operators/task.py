@@ -27,7 +27,7 @@ from kgen.runtime.device import goes_to_torch, require_capability
 from kgen.runtime.source import digest, function_words, python_digest
 from kgen.strides import contiguous_strides
 
-MOST_SIBLINGS = 64
+MOST_SIBLINGS, LONGEST_TEXT = 64, 40
 
 
 class OperatorTask(Task):
@@ -56,6 +56,9 @@ class OperatorTask(Task):
 
     def summary(self) -> str:
         shown = self.args[self.operator.takes_code :]
+        shown = [
+            value[:LONGEST_TEXT] + "…" if type(value) is str and value[LONGEST_TEXT:] else value for value in shown
+        ]
         return ", ".join(getattr(value, "__name__", None) or str(value) for value in shown if value is not None)
 
     def as_json(self) -> str:

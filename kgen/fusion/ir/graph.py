@@ -8,7 +8,7 @@ import json
 import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -106,10 +106,7 @@ class Graph:
         fields = {
             "format": FORMAT,
             "inputs": [[one.name, _NAMES[one.dtype], one.axes] for one in self.inputs],
-            "nodes": [
-                [node.op, [place[arg] for arg in node.args], node.kind, _written(node.value), self.names.get(node)]
-                for node in self.nodes
-            ],
+            "nodes": written_nodes(self.nodes, self.names),
             "outputs": [[one.name, _NAMES[one.dtype], one.axes, place[one.node], *one[4:]] for one in self.outputs],
             "space": [self.rank, self.reduced, self.case],
         }
@@ -125,18 +122,15 @@ def parsed(text: str) -> Graph:
             raise ValueError(f"its format is {fields['format']!r}, and this kgen reads {FORMAT}")
         rank, reduced, case = fields["space"]
         inputs = [
-            Input(_name(name), DTYPES[dtype], None if axes is None else _axes(axes, rank))
+            Input(checked_name(name), DTYPES[dtype], None if axes is None else _axes(axes, rank))
             for name, dtype, axes in fields["inputs"]
         ]
-        nodes, names = list[Node](), dict[Node, str]()
-        for op, args, kind, value, name in fields["nodes"]:
-            nodes.append(_node(op, tuple(nodes[arg] for arg in args), kind, value, inputs))
-            names |= {nodes[-1]: _name(name)} if name else {}
+        nodes, names = read_nodes(fields["nodes"], partial(read_node, inputs=inputs))
         outputs = [
-            Output(_name(name), DTYPES[dtype], _axes(axes, rank), nodes[node], *map(bool, flags))
+            Output(checked_name(name), DTYPES[dtype], _axes(axes, rank), nodes[node], *map(bool, flags))
             for name, dtype, axes, node, *flags in fields["outputs"]
         ]
-        return Graph(tuple(inputs), tuple(outputs), int(rank), _axes(reduced, rank), names, case and _name(case))
+        return Graph(tuple(inputs), tuple(outputs), int(rank), _axes(reduced, rank), names, case and checked_name(case))
     except (LookupError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"a fused function's graph cannot be read: {error}") from None
 
@@ -152,11 +146,24 @@ def is_name(text: Any) -> bool:
     return isinstance(text, str) and text.isascii() and text.isidentifier()
 
 
-def _written(value: Any) -> Any:
+def written_nodes(nodes: Sequence[Node], names: Mapping[Node, str]) -> list[Any]:
+    place = {node: place for place, node in enumerate(nodes)}
+    return [[one.op, [place[arg] for arg in one.args], one.kind, written(one.value), names.get(one)] for one in nodes]
+
+
+def read_nodes(rows: Iterable[Any], read: Callable[..., Node]) -> tuple[list[Node], dict[Node, str]]:
+    nodes, names = list[Node](), dict[Node, str]()
+    for op, args, kind, value, name in rows:
+        nodes.append(read(op, tuple(nodes[arg] for arg in args), kind, value))
+        names |= {nodes[-1]: checked_name(name)} if name else {}
+    return nodes, names
+
+
+def written(value: Any) -> Any:
     return _NAMES[value] if isinstance(value, torch.dtype) else value
 
 
-def _node(op: str, args: tuple[Node, ...], kind: Any, value: Any, inputs: Sequence[Input]) -> Node:
+def read_node(op: str, args: tuple[Node, ...], kind: Any, value: Any, inputs: Sequence[Input]) -> Node:
     if len(args) != _ARITIES[op] or kind not in ("float", "int", "bool"):
         raise ValueError(f"a node of {op} is faulty")
     if op == "input":
@@ -164,7 +171,7 @@ def _node(op: str, args: tuple[Node, ...], kind: Any, value: Any, inputs: Sequen
     return constant(value, kind) if op == "constant" else Node(op, args, kind, value and DTYPES[value])
 
 
-def _name(text: Any) -> str:
+def checked_name(text: Any) -> str:
     if not is_name(text):
         raise ValueError(f"{text!r} is no name")
     return text

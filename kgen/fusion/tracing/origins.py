@@ -8,13 +8,18 @@ from typing import Any
 from kgen.autotune.operators.wrapper import fused_behind
 
 LIBRARIES = {*sys.stdlib_module_names, "numpy"} - {"__main__", "test"}
+# It counts as the user's, since `and_masks` and its like are closures around the user's functions.
+FLEX_ATTENTION = "torch.nn.attention.flex_attention"
 
 
 def package_of(value: Any) -> str:
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0]
     owner = getattr(value, "__objclass__", value)
-    package = (getattr(owner, "__module__", None) or "builtins").partition(".")[0]
+    if getattr(owner, "__module__", None) == FLEX_ATTENTION:
+        return "flex_attention"
+    unnamed = "__main__" if isinstance(getattr(value, "__func__", value), FunctionType) else "builtins"  # from `eval`
+    package = (getattr(owner, "__module__", None) or unnamed).partition(".")[0]
     # A decorator may have lent it a library's name.
     home = getattr(value, "__globals__", {}).get("__name__", package).partition(".")[0]
     return package if home in (*LIBRARIES, "torch", "kgen") else home

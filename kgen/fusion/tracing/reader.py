@@ -102,7 +102,7 @@ class Reader:
 
     def check_is_copied(self, frame: FrameType) -> None:
         """The user's code must run as a copy, or what it reads would go unnoticed."""
-        is_library = frame.f_globals.get("__name__", "").partition(".")[0] in (*LIBRARIES, "kgen")
+        is_library = (frame.f_globals.get("__name__") or "").partition(".")[0] in (*LIBRARIES, "kgen")
         copies = (isinstance(one.f_globals, _Globals) for one, _ in walk_stack(frame))
         if not is_library and not next(copies) and any(copies):
             raise unsupported(

@@ -57,11 +57,15 @@ def trace(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], is_builtin: bool = False
 ) -> Trace:
     """A built-in takes any subclass as a plain tensor, as kgen's other operators do."""
+    return with_units_found(lambda units: Tracer(units, is_builtin).run(function, args, kwargs))
+
+
+def with_units_found(attempt: Callable[[set[Member]], Any]) -> Any:
     units: set[Member] = set()
     while True:
         try:
             with compat.outside_of_modes():
-                return Tracer(units, is_builtin).run(function, args, kwargs)
+                return attempt(units)
         except FoundUnits as found:
             units |= found.members
 
@@ -92,19 +96,9 @@ class Tracer(TorchFunctionMode):
         self._is_over = False
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
-        read, labels = self._reader.read, [f"x{place or ''}" for place in range(len(args))]
-        with suppress(TypeError, ValueError):  # torch's own functions have no signature
-            names = [
-                name for name, one in inspect.signature(function).parameters.items() if one.kind < one.VAR_POSITIONAL
-            ]
-            labels = [*names, *labels[len(names) :]]
-        self._program.require(f"len(args) == {len(args)} and len(kwargs) == {len(kwargs)}")
         try:
-            callee = read(function, "function", "function")
-            given = [read(value, f"args[{place}]", labels[place]) for place, value in enumerate(args)]
-            named = {name: read(value, f"kwargs[{name!r}]", name) for name, value in kwargs.items()}
-            for name in kwargs:
-                self._program.require(f"{name!r} in kwargs")
+            callee = self._reader.read(function, "function", "function")
+            given, named = self._arguments(function, args, kwargs)
             with torch.inference_mode(False), torch.enable_grad(), self:
                 result = self._reader.call(callee, given, named)
             return self._finished(result)
@@ -112,6 +106,20 @@ class Tracer(TorchFunctionMode):
             self._is_over = True
 
     # Inputs.
+
+    def _arguments(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
+        read, labels = self._reader.read, [f"x{place or ''}" for place in range(len(args))]
+        with suppress(TypeError, ValueError):  # torch's own functions have no signature
+            names = [
+                name for name, one in inspect.signature(function).parameters.items() if one.kind < one.VAR_POSITIONAL
+            ]
+            labels = [*names, *labels[len(names) :]]
+        self._program.require(f"len(args) == {len(args)} and len(kwargs) == {len(kwargs)}")
+        given = [read(value, f"args[{place}]", labels[place]) for place, value in enumerate(args)]
+        named = {name: read(value, f"kwargs[{name!r}]", name) for name, value in kwargs.items()}
+        for name in kwargs:
+            self._program.require(f"{name!r} in kwargs")
+        return given, named
 
     def _input_name(self, label: str) -> str:
         taken = [*self._tensors, *(one.name for one in self._numbers.values())]

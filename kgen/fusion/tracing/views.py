@@ -211,5 +211,8 @@ def _new_full(input: Symbol, size: Any, fill_value: Any, **options: Any) -> Symb
     return _expand(_new_tensor(input, fill_value, **options), size)
 
 
-FUNCTIONS["new_zeros"] = lambda input, *sizes, **options: _new_full(input, _listed(sizes), 0, **options)
-FUNCTIONS["new_ones"] = lambda input, *sizes, **options: _new_full(input, _listed(sizes), 1, **options)
+def _new_filled(value: int, input: Symbol, *sizes: Any, size: Any = (), **options: Any) -> Symbol:
+    return _new_full(input, _listed(sizes) or size, value, **options)
+
+
+FUNCTIONS |= {"new_zeros": partial(_new_filled, 0), "new_ones": partial(_new_filled, 1)}

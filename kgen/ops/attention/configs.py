@@ -37,14 +37,16 @@ class Space(NamedTuple):
     """The queries of a whole group."""
     keys: int
     register_pressure: bool
-    """There is a mask, dropout or a softcap, each of which takes registers."""
+    """There is a mask, dropout, a softcap or a user's function, each of which takes registers."""
 
     @classmethod
     def of(cls, problem: AttentionProblem) -> "Space":
         lesser_width, width = sorted(padded(size.value) for size in (problem.shape.HEAD, problem.shape.VALUE_HEAD))
         groups, queries, keys = map(problem.bucket, ("groups", "queries", "keys"))
         rules = problem.rules
-        register_pressure = any(rule is not None for rule in (rules.mask, rules.dropout, rules.softcap))
+        register_pressure = any(
+            rule is not None for rule in (rules.mask, rules.dropout, rules.softcap, rules.SCORE_MOD, rules.MASK_MOD)
+        )
         sizes = groups, problem.group, padded(queries * problem.group), keys
         return cls(problem.dtype, width, lesser_width, rules.TF32.value, *sizes, register_pressure)
 

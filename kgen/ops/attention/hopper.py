@@ -8,18 +8,19 @@ import torch
 import triton
 from triton import Config
 
-from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
-from kgen.ops.attention import configs, plain, tile_lists
+from kgen.autotune import Buffer, autotune, current_gpu, heuristics
+from kgen.ops.attention import configs, plain
 from kgen.ops.attention.configs import Space
 from kgen.ops.attention.descriptors import CONSUMER_ROWS, View
 from kgen.ops.attention.problems import AttentionProblem
+from kgen.ops.attention.tile_lists import Lister, with_lister
 from kgen.ops.kernels import Arguments
 from kgen.primitives.attention.heads import padded
-from kgen.primitives.attention.tile_lists import list_tiles
 from kgen.primitives.tiles import untag
 from kgen.strides import ceil_div
 
 FEWEST_QUERIES, LARGEST_HEAD = 64, 256
+LISTED_WAVES = 4
 RENAMED = {"TEAMS": "CONSUMERS", "AHEAD": "BLOCK_STAGES", "TALL": "QUERY_TILES"}
 # The versions under which these kernels have passed their tests on a GPU.
 GLUON_HAS_RUN = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
@@ -93,7 +94,7 @@ def grid(kernel: str) -> Callable[[Arguments], tuple[int]]:
 def _section(block_keys: int, arguments: Arguments) -> int:
     """Heads enough for a few blocks on each SM; see kgen.primitives.attention.scheduler. Equal ones need no sorting."""
     (heads, blocks), rules = _blocks(block_keys, arguments), arguments["rules"]
-    waves = 0 if rules.right is None and rules.tiles is None else 2
+    waves = LISTED_WAVES if rules.tiles is not None else 0 if rules.right is None else 2
     if arguments["sizes"].work is not None:
         waves = 16  # it has a few long blocks among many short ones, so it takes more to even out
     return max(1, min(heads, round(waves * current_gpu().sm_count / blocks)))
@@ -128,12 +129,12 @@ def _supports(problem: AttentionProblem) -> bool:
     return len(problem.shape.batch) == 1 and suits_gluon(problem)
 
 
-def _of_queries(problem: AttentionProblem, list_tiles: Any, chosen: Arguments) -> Any:
-    return tile_lists.listed(problem, list_tiles, chosen["CONSUMERS"] * CONSUMER_ROWS, chosen["KEYS"], from_first=True)
+def _of_queries(lister: Lister, chosen: Arguments) -> Any:
+    return lister.listed(chosen["CONSUMERS"] * CONSUMER_ROWS, chosen["KEYS"], is_persistent=True)
 
 
-def _launch(problem: AttentionProblem, list_tiles: Any, kernel: Any) -> None:
-    arguments = problem.arguments("lse", "lse_rest") | {"rules": partial(_of_queries, problem, list_tiles)}
+def _launch(problem: AttentionProblem, lister: Lister, kernel: Any) -> None:
+    arguments = problem.arguments("lse", "lse_rest") | {"rules": partial(_of_queries, lister)}
     kernel[grid("hopper")](**_views(problem, "q", "k", "v", "out"), **arguments)
 
 
@@ -157,11 +158,9 @@ def _unordered_kernels(problem: AttentionProblem) -> list[Any]:
     return [*plain.backward_kernels(problem, dq, dkv), _after_dkv("dkv_from_parts", space)]
 
 
-def _launch_dkv(
-    problem: AttentionProblem, list_tiles: Any, dkv: Any, from_parts: Any, terms: Buffer, **dq: Any
-) -> None:
+def _launch_dkv(problem: AttentionProblem, lister: Lister, dkv: Any, from_parts: Any, terms: Buffer, **dq: Any) -> None:
     def of_keys(chosen: Arguments) -> Any:
-        return tile_lists.listed(problem, list_tiles, KERNELS[dkv_name(space)].block_keys, chosen["ROWS"], of_keys=True)
+        return lister.listed(KERNELS[dkv_name(space)].block_keys, chosen["ROWS"], of_keys=True, is_persistent=True)
 
     space, views = Space.of(problem), _views(problem, "q", "k", "v", "dout", "dk", "dv")
     chosen = dkv[grid(dkv_name(space))](**views, sizes=problem.shape, rules=of_keys, terms=View.of(terms), **dq)
@@ -172,22 +171,22 @@ def _launch_dkv(
 
 
 def _launch_backward(
-    problem: AttentionProblem, list_tiles: Any, find_terms: Any, dq: Any, dkv: Any, dmask: Any, from_parts: Any
+    problem: AttentionProblem, lister: Lister, find_terms: Any, dq: Any, dkv: Any, dmask: Any, from_parts: Any
 ) -> None:
     terms = plain.launch_terms(problem, find_terms)
-    views, rules = _views(problem, "q", "k", "v", "dout", "dq"), partial(_of_queries, problem, list_tiles)
+    views, rules = _views(problem, "q", "k", "v", "dout", "dq"), partial(_of_queries, lister)
     dq[grid("dq_hopper")](**views, sizes=problem.shape, rules=rules, terms=terms)
-    _launch_dkv(problem, list_tiles, dkv, from_parts, terms)
+    _launch_dkv(problem, lister, dkv, from_parts, terms)
     plain.launch_dmask(problem, dmask, terms)
 
 
 def _launch_unordered(
-    problem: AttentionProblem, list_tiles: Any, find_terms: Any, from_sums: Any, dkv: Any, dmask: Any, from_parts: Any
+    problem: AttentionProblem, lister: Lister, find_terms: Any, from_sums: Any, dkv: Any, dmask: Any, from_parts: Any
 ) -> None:
     terms = plain.launch_terms(problem, find_terms)
     heads, pitch = terms.shape[0], terms.shape[-1]
     sums = Buffer((heads * pitch * Space.of(problem).width // 32, 32), torch.float32, zeroed=True)
-    _launch_dkv(problem, list_tiles, dkv, from_parts, terms, dq=View.of(sums).descriptor(128, 32))
+    _launch_dkv(problem, lister, dkv, from_parts, terms, dq=View.of(sums).descriptor(128, 32))
     from_sums[(heads * ceil_div(problem.queries, CONSUMER_ROWS),)](sums, **problem.arguments("dq"), num_warps=8)
     plain.launch_dmask(problem, dmask, terms)
 
@@ -205,12 +204,12 @@ def _supports_unordered(problem: AttentionProblem) -> bool:
     )
 
 
-HOPPER = Variant(
+HOPPER = with_lister(
     "hopper",
-    lambda problem: [list_tiles, tuned("hopper", Space.of(problem))],
+    lambda problem: [tuned("hopper", Space.of(problem))],
     _launch,
     supports=_supports,
     renamed=RENAMED,
 )
-HOPPER_BACKWARD = Variant("hopper", _backward_kernels, _launch_backward, supports=_supports, renamed=RENAMED)
-UNORDERED_BACKWARD = Variant("unordered", _unordered_kernels, _launch_unordered, supports=_supports_unordered)
+HOPPER_BACKWARD = with_lister("hopper", _backward_kernels, _launch_backward, supports=_supports, renamed=RENAMED)
+UNORDERED_BACKWARD = with_lister("unordered", _unordered_kernels, _launch_unordered, supports=_supports_unordered)

@@ -8,13 +8,13 @@ import torch
 from triton import Config
 
 from kgen.autotune import Buffer, Variant, autotune, current_gpu, heuristics
-from kgen.ops.attention import configs, tile_lists
+from kgen.ops.attention import configs
 from kgen.ops.attention.configs import MOST_PARTS, Space
 from kgen.ops.attention.layout import sharing_of
 from kgen.ops.attention.problems import AttentionProblem
+from kgen.ops.attention.tile_lists import Lister, with_lister
 from kgen.ops.kernels import Arguments
 from kgen.primitives.attention.heads import padded
-from kgen.primitives.attention.tile_lists import list_tiles
 from kgen.primitives.attention.weights import TERM_ROWS, TERMS
 from kgen.primitives.tiles import untag
 from kgen.strides import ceil_div
@@ -51,9 +51,9 @@ def _launch_one_tile(problem: AttentionProblem, kernel: Any) -> None:
     kernel[by_rows](**problem.arguments("q", "k", "v", "out", "lse", "lse_rest"))
 
 
-def _launch_online(problem: AttentionProblem, list_tiles: Any, kernel: Any) -> None:
+def _launch_online(problem: AttentionProblem, lister: Lister, kernel: Any) -> None:
     arguments = problem.arguments("q", "k", "v", "out", "lse", "lse_rest")
-    kernel[by_rows](**arguments | tile_lists.of_rows(problem, list_tiles))
+    kernel[by_rows](**arguments | {"rules": lister.of_rows})
 
 
 def _parts(arguments: Arguments) -> int:
@@ -71,12 +71,12 @@ def _partials(arguments: Arguments) -> Buffer:
 def _split_kernels(space: Space) -> list[Any]:
     split, merge = (attention_kernel("attention", name, space.dtype) for name in ("split", "merge"))
     split = heuristics(ONCE_CHOSEN | {"parts": _parts, "partials": _partials})(split)
-    return [list_tiles, autotune(configs.split(space), key=[])(split), merge]
+    return [autotune(configs.split(space), key=[])(split), merge]
 
 
-def _launch_split(problem: AttentionProblem, list_tiles: Any, split: Any, merge: Any) -> None:
+def _launch_split(problem: AttentionProblem, lister: Lister, split: Any, merge: Any) -> None:
     pdl = current_gpu().capability >= (9, 0)
-    arguments = problem.arguments("q", "k", "v") | tile_lists.of_rows(problem, list_tiles)
+    arguments = problem.arguments("q", "k", "v") | {"rules": lister.of_rows}
     chosen = split[lambda meta: (row_blocks(meta) * meta["parts"],)](**arguments, PDL=pdl)
     merge[(problem.groups * problem.group * problem.queries,)](
         chosen["partials"],
@@ -90,7 +90,7 @@ def _launch_split(problem: AttentionProblem, list_tiles: Any, split: Any, merge:
 
 def backward_kernels(problem: AttentionProblem, dq: Any, dkv: Any) -> list[Any]:
     terms, dmask = (attention_kernel("attention_backward", name, problem.dtype) for name in ("terms", "dmask"))
-    return [list_tiles, terms, dq, dkv, dmask]
+    return [terms, dq, dkv, dmask]
 
 
 def terms_for(problem: AttentionProblem) -> Buffer:
@@ -111,11 +111,15 @@ def launch_terms(problem: AttentionProblem, kernel: Any) -> Buffer:
     return terms
 
 
+def square_tile(space: Space) -> int:
+    """For the kernels that are not tuned."""
+    return 64 if space.row_bytes <= 256 and space.dtype != torch.float32 and not space.mixes_swizzles(64, 64) else 16
+
+
 def launch_dmask(problem: AttentionProblem, kernel: Any, terms: Buffer) -> None:
     if (dmask := problem.others["dmask"]) is None:
         return
-    space = Space.of(problem)
-    size = 64 if space.row_bytes <= 256 and space.dtype != torch.float32 and not space.mixes_swizzles(64, 64) else 16
+    size = square_tile(Space.of(problem))
     matrices = torch.Size(dmask.shape[:-2]).numel()
     kernel[(matrices * ceil_div(dmask.shape[-2], size) * ceil_div(problem.keys, size),)](
         **problem.arguments("q", "k", "v", "dout", "dmask"),
@@ -136,16 +140,11 @@ def _backward_kernels(problem: AttentionProblem) -> list[Any]:
     return backward_kernels(problem, dq, dkv)
 
 
-def _launch_backward(
-    problem: AttentionProblem, list_tiles: Any, find_terms: Any, dq: Any, dkv: Any, dmask: Any
-) -> None:
-    def of_keys(chosen: Arguments) -> Any:
-        return tile_lists.listed(problem, list_tiles, chosen["KEYS"], chosen["ROWS"], of_keys=True)
-
+def _launch_backward(problem: AttentionProblem, lister: Lister, find_terms: Any, dq: Any, dkv: Any, dmask: Any) -> None:
     terms = launch_terms(problem, find_terms)
-    dq[by_rows](**problem.arguments("q", "k", "v", "dout", "dq") | tile_lists.of_rows(problem, list_tiles), terms=terms)
+    dq[by_rows](**problem.arguments("q", "k", "v", "dout", "dq") | {"rules": lister.of_rows}, terms=terms)
     dkv[lambda meta: (problem.groups * ceil_div(problem.keys, meta["KEYS"]),)](
-        **problem.arguments("q", "k", "v", "dout", "dk", "dv") | {"rules": of_keys}, terms=terms
+        **problem.arguments("q", "k", "v", "dout", "dk", "dv") | {"rules": lister.of_keys}, terms=terms
     )
     launch_dmask(problem, dmask, terms)
 
@@ -156,15 +155,15 @@ ONE_TILE = Variant(
     _launch_one_tile,
     supports=lambda problem: bool(configs.one_tile(Space.of(problem))),
 )
-ONLINE = Variant(
+ONLINE = with_lister(
     "online",
-    lambda problem: [list_tiles, _tuned("attention", "online", configs.online, Space.of(problem))],
+    lambda problem: [_tuned("attention", "online", configs.online, Space.of(problem))],
     _launch_online,
 )
-SPLIT = Variant(
+SPLIT = with_lister(
     "split",
     lambda problem: _split_kernels(Space.of(problem)),
     _launch_split,
     supports=lambda problem: bool(configs.split(Space.of(problem))),
 )
-ONLINE_BACKWARD = Variant("online", _backward_kernels, _launch_backward)
+ONLINE_BACKWARD = with_lister("online", _backward_kernels, _launch_backward)

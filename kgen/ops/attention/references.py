@@ -30,7 +30,7 @@ class Region(NamedTuple):
 WHOLE = Region()
 
 
-class _Tile:
+class Tile:
     """The scores of some queries against some keys, with the factors that go with them."""
 
     def __init__(self, call: Any, region: Region) -> None:
@@ -100,7 +100,7 @@ def weigh(scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def forward(call: Any, region: Region = WHOLE) -> tuple[Tensor, Tensor, Tensor | None]:
-    tile = _Tile(call, region._replace(keys=ALL))
+    tile = Tile(call, region._replace(keys=ALL))
     scores, keys = tile.scores, tile.scores.shape[-1]
     if call.sinks is not None:
         scores = torch.cat([scores, call.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)], -1)
@@ -115,9 +115,9 @@ def backward(call: Any, region: Region = WHOLE) -> tuple[Tensor | None, ...]:
     delta = (dout.to(lse.dtype) * call.out).sum(-1) - (0 if call.dlse is None else call.dlse)
     shift = lse.masked_fill(lse == -math.inf, math.inf)
 
-    def gradients(part: Region) -> tuple[_Tile, Tensor, Tensor, Tensor]:
+    def gradients(part: Region) -> tuple[Tile, Tensor, Tensor, Tensor]:
         """The weights, and the gradients of the masked scores and of the products."""
-        tile, rows = _Tile(call, part), (..., part.queries, None)
+        tile, rows = Tile(call, part), (..., part.queries, None)
         p = (tile.scores - shift[rows] - (0 if lse_rest is None else lse_rest[rows])).exp()
         # A batched gradient cannot be sliced whole.
         own_dout, own_delta = (dout, delta.unsqueeze(-1)) if part.queries == ALL else (dout[*rows[:2], :], delta[rows])

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from kgen.autotune import Buffer, Variant, autotune, heuristics
-from kgen.ops.attention import configs, plain, tile_lists
+from kgen.autotune import Buffer, autotune, heuristics
+from kgen.ops.attention import configs, plain
 from kgen.ops.attention.configs import Space
 from kgen.ops.attention.problems import AttentionProblem
+from kgen.ops.attention.tile_lists import Lister, with_lister
 from kgen.ops.kernels import Arguments
 from kgen.primitives.attention.slices import SLICE, pitch
-from kgen.primitives.attention.tile_lists import list_tiles
 from kgen.primitives.tiles import tag
 from kgen.strides import ceil_div
 
@@ -42,15 +42,13 @@ def _launch_pieces(problem: AttentionProblem, kernel: Any, *names: str) -> Argum
     return found
 
 
-def _launch(problem: AttentionProblem, cut: Any, list_tiles: Any, kernel: Any) -> None:
+def _launch(problem: AttentionProblem, lister: Lister, cut: Any, kernel: Any) -> None:
     pieces = _launch_pieces(problem, cut, "q", "k", "v")
-    kernel[plain.by_rows](
-        **pieces, **problem.arguments("out", "lse", "lse_rest") | tile_lists.of_rows(problem, list_tiles)
-    )
+    kernel[plain.by_rows](**pieces, **problem.arguments("out", "lse", "lse_rest") | {"rules": lister.of_rows})
 
 
 def _kernels(problem: AttentionProblem) -> list[Any]:
-    return [_kernel("pieces"), list_tiles, _tuned("sliced", Space.of(problem))]
+    return [_kernel("pieces"), _tuned("sliced", Space.of(problem))]
 
 
 def _backward_kernels(problem: AttentionProblem) -> list[Any]:
@@ -59,20 +57,18 @@ def _backward_kernels(problem: AttentionProblem) -> list[Any]:
 
 
 def _launch_backward(
-    problem: AttentionProblem, cut: Any, list_tiles: Any, find_terms: Any, dq: Any, dk: Any, dmask: Any, dv: Any
+    problem: AttentionProblem, lister: Lister, cut: Any, find_terms: Any, dq: Any, dk: Any, dmask: Any, dv: Any
 ) -> None:
     """dK and dV take the config of dQ, with queries and keys changing places."""
     terms, pieces = plain.launch_terms(problem, find_terms), _launch_pieces(problem, cut, "q", "k", "v", "dout")
-    chosen = dq[plain.by_rows](
-        **pieces, **problem.arguments("dq") | tile_lists.of_rows(problem, list_tiles), terms=terms
-    )
+    chosen = dq[plain.by_rows](**pieces, **problem.arguments("dq") | {"rules": lister.of_rows}, terms=terms)
     config = {"ROWS": chosen["KEYS"], "KEYS": chosen["ROWS"], "num_warps": chosen["num_warps"]}
     grid = (problem.groups * ceil_div(problem.keys, config["KEYS"]),)
-    rules = tile_lists.listed(problem, list_tiles, config["KEYS"], config["ROWS"], of_keys=True)
+    rules = lister.of_keys(config)
     for kernel, gradient in (dk, "dk"), (dv, "dv"):
         kernel[grid](**pieces, **problem.arguments(gradient) | {"rules": rules}, terms=terms, **config)
     plain.launch_dmask(problem, dmask, terms)
 
 
-SLICED = Variant("sliced", _kernels, _launch, supports=_supports)
-SLICED_BACKWARD = Variant("sliced", _backward_kernels, _launch_backward, supports=_supports)
+SLICED = with_lister("sliced", _kernels, _launch, supports=_supports)
+SLICED_BACKWARD = with_lister("sliced", _backward_kernels, _launch_backward, supports=_supports)

@@ -39,10 +39,11 @@ def _block_count(rows, sizes, BLOCK: gl.constexpr):
 
 
 @gluon.jit
-def _group_and_rank(number, rank, sizes):
+def _group_and_rank(number, rank, sizes, rules):
     """In a packed batch the scheduler ranks the blocks of all sequences together. This is the rank in its own."""
     if sizes.work is None:
         group = heads.group_of(number, sizes)
+        rank = tile_lists.by_length(group, rank, rules)
     else:
         item = work.item_at(sizes.work, rank)
         group, rank = heads.group_in(item.sequence, number), item.block
@@ -61,7 +62,7 @@ def query_block(iteration, section, sizes, rules, CONSUMERS: gl.constexpr, KEYS:
     ROWS: gl.constexpr = CONSUMERS * CONSUMER_ROWS
     count = _block_count(sizes.queries, sizes, ROWS)
     head, rank = scheduler.assignment(iteration, untag(sizes.groups) * sizes.GROUP, count, section)
-    group, rank = _group_and_rank(head // sizes.GROUP, rank, sizes)
+    group, rank = _group_and_rank(head // sizes.GROUP, rank, sizes, rules)
     band = band_of(group, sizes, rules)
     start = (gl.cdiv(band.queries, ROWS) - 1 - rank) * ROWS
     first, end = keys_seen(band, start, gl.minimum(start + ROWS, band.queries), rules)
@@ -89,7 +90,7 @@ def key_block(iteration, section, sizes, rules, SLICES: gl.constexpr, ROWS: gl.c
     """To make more blocks, a group's heads may be cut into PARTS. `tiles` counts those of all the part's heads."""
     count = _block_count(sizes.keys, sizes, SLICES * CONSUMER_ROWS)
     number, rank = scheduler.assignment(iteration, untag(sizes.groups) * PARTS, count, section)
-    group, rank = _group_and_rank(number // PARTS, rank, sizes)
+    group, rank = _group_and_rank(number // PARTS, rank, sizes, rules)
     band, start = band_of(group, sizes, rules), rank * (SLICES * CONSUMER_ROWS)
     first, end = queries_seeing(band, start, start + SLICES * CONSUMER_ROWS, rules)
     entries = tile_lists.list_of(group, rank, rules)

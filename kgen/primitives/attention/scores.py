@@ -1,10 +1,11 @@
-"""From the products q . k to scores: scale, softcap, mask and band, in that order."""
+"""From the products q . k to scores: scale, softcap or score_mod, mask and band, in that order."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from kgen.primitives.attention import block_map
 from kgen.primitives.attention.band import crosses_edge, is_seen
 from kgen.primitives.attention.heads import pointers
 from kgen.primitives.online_softmax import LOG2_E
@@ -43,6 +44,19 @@ class Rules(NamedTuple):
     """These three are a number, or a (pointer, stride) with a value for each head."""
     tiles: Any = None
     """The mask's TileLists."""
+    # For kgen.flex_attention. kgen.fusion.scores writes the two functions, and each gets its own captured values.
+    SCORE_MOD: Any = None
+    score_values: Any = None
+    MASK_MOD: Any = None
+    mask_values: Any = None
+    blocks: Any = None
+    """A BlockMap."""
+    BLOCK_QUERIES: Any = None
+    BLOCK_KEYS: Any = None
+    MIXES_BLOCKS: Any = OFF
+    """A tile may meet blocks of several kinds."""
+    maxima: Any = None
+    """For each query's largest score."""
 
 
 @triton.jit
@@ -55,28 +69,45 @@ def of_head(values, head):
 
 
 @triton.jit
-def capped(products, rules):
-    """s = scale * q . k, or with a softcap c, s = c * tanh(scale * q . k / c)."""
-    if rules.softcap is not None:
-        products = rules.softcap * _tanh(products * (rules.scale / rules.softcap), rules.EXACT)
-    elif not rules.UNSCALED:
-        products = products * rules.scale
-    return products
+def positions(rows, key):
+    """As a user's function takes them."""
+    return rows.group.batch[0], rows.head, rows.query, key
 
 
 @triton.jit
-def through_cap(gradient, capped_scores, rules):
-    """gradient * (1 - tanh^2), the softcap's derivative. Applied early, to p, it frees the scores' registers."""
-    if rules.softcap is not None:
-        tanh = capped_scores * (1 / rules.softcap)
-        gradient = gradient * (1 - tanh * tanh)
+def modified(products, rows, key, rules):
+    """s = scale * q . k, or score_mod of that, or with a softcap c, s = c * tanh(scale * q . k / c).
+
+    It also gives a tuple that holds the derivative of that last step, unless it is 1.
+    """
+    if rules.SCORE_MOD is not None:
+        found = rules.SCORE_MOD(products * rules.scale, *positions(rows, key), rules.score_values)
+        scores, slope = tl.broadcast(found[0], products)[0], found[1:]
+    elif rules.softcap is not None:
+        scores = rules.softcap * _tanh(products * (rules.scale / rules.softcap), rules.EXACT)
+        tanh = scores * (1 / rules.softcap)
+        slope = (1 - tanh * tanh,)
+    else:
+        scores, slope = products if rules.UNSCALED else products * rules.scale, ()
+    return scores, slope
+
+
+@triton.jit
+def through(gradient, slope, rules):
+    """Takes a gradient back through `modified`. Applied early, to p, it frees the scores' registers."""
+    if len(slope):
+        # A user's function need not have a derivative where the score is hidden.
+        product = gradient * slope[0]
+        gradient = product if rules.SCORE_MOD is None else tl.where(gradient == 0, 0.0, product)
     return gradient
 
 
 @triton.jit
 def load_mask(rows, key, is_partial, sizes, rules):
     """Separate from `masked`, so that the load can overlap the matrix product. With tile lists, it is left to that."""
-    if rules.mask is None:
+    if rules.blocks is not None:
+        mask = rows.live & (key < untag(sizes.keys)), is_partial
+    elif rules.mask is None:
         mask = 0
     else:
         if rules.MASK_PER_KEY:
@@ -94,15 +125,35 @@ def masked(scores, mask, rows, key, first_key, band, rules):
 
     `key` counts up from `first_key`, along the axis that the rows do not take.
     """
-    if rules.tiles is not None:
+    if rules.blocks is not None:
+        live, is_partial = mask
+        if is_partial:
+            scores = tl.where(_is_kept(rows, key, live, rules), scores, -float("inf"))
+    elif rules.tiles is not None:
         place, live, is_partial = mask
         if is_partial:
             scores = tl.where(tl.load(place, live, 0), scores, -float("inf"))
     elif rules.mask is not None:
         scores = scores + mask.to(tl.float32) if mask.dtype.is_floating() else tl.where(mask, scores, -float("inf"))
-    if crosses_edge(band, rows, first_key, first_key + key.numel, rules):
-        scores = tl.where(is_seen(band, rows.query, key, first_key, rules), scores, -float("inf"))
+    crosses = crosses_edge(band, rows, first_key, first_key + key.numel, rules)
+    # A user's function may give NaN past the last query, and a sum over queries would take that in.
+    HIDES_ROWS: tl.constexpr = rules.SCORE_MOD is not None and rows.query.shape[0] == 1
+    if HIDES_ROWS:
+        crosses |= rows.end == band.queries
+    if crosses:
+        seen = is_seen(band, rows.query, key, first_key, rules)
+        scores = tl.where(seen & rows.live if HIDES_ROWS else seen, scores, -float("inf"))
     return scores
+
+
+@triton.jit
+def _is_kept(rows, key, live, rules):
+    is_kept = rules.MASK_MOD(*positions(rows, key), rules.mask_values)
+    if rules.MIXES_BLOCKS:
+        row, column = rows.query // rules.BLOCK_QUERIES, key // rules.BLOCK_KEYS
+        kind = block_map.kind_at(rules.blocks, rows.group, rows.head, row, column, live)
+        is_kept = (kind == block_map.FULL) | ((kind == block_map.PARTIAL) & is_kept)
+    return is_kept
 
 
 @triton.jit

@@ -1,9 +1,10 @@
-"""*Tile lists*, by which a kernel skips what a boolean mask hides.
+"""*Tile lists*, by which a kernel skips what a boolean mask or a BlockMask hides.
 
 Each block of queries has a list of the tiles of keys that it meets, and each block of keys one of the tiles of queries.
 An *empty* tile, where the mask is all False, is left out. A *full* one needs no mask, and any other is *partial*.
 
 A list starts with its length. An entry is 2 * tile + is_partial, where tiles count from the first in the band.
+For a persistent kernel, the last place of the ith list names the block whose list is the ith longest.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +12,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kgen.primitives.attention import heads
+from kgen.primitives.attention import block_map, heads
 from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
 from kgen.primitives.tiles import untag
 
-SCANNED_AT_ONCE = tl.constexpr(1 << 15)
+SCANNED_AT_ONCE, RANKED_AT_ONCE = tl.constexpr(1 << 15), tl.constexpr(64)
 
 
 class TileLists(NamedTuple):
@@ -51,6 +52,14 @@ def list_of(group, number, rules):
         place = (group.number // untag(rules.tiles.sharers)).to(tl.int64) * blocks + number % blocks
         entries = (rules.tiles.ptr + place * untag(rules.tiles.pitch),)
     return entries
+
+
+@triton.jit
+def by_length(group, rank, rules):
+    """The block that has this rank by the length of its list."""
+    if rules.tiles is not None:
+        rank = tl.load(list_of(group, rank, rules)[0] + untag(rules.tiles.pitch) - 1)
+    return rank
 
 
 @triton.jit
@@ -96,7 +105,7 @@ def list_tiles(members, sizes, rules, tiling):
     """A program writes one list, for so many `members` of a group."""
     TILE: tl.constexpr = tiling.TILE
     KEYS: tl.constexpr = tiling.BLOCK if tiling.OF_KEYS else TILE
-    TILES: tl.constexpr = SCANNED_AT_ONCE // KEYS // (4 if rules.MASK_PER_KEY else 16)
+    TILES: tl.constexpr = SCANNED_AT_ONCE // KEYS // (4 if rules.MASK_PER_KEY or rules.mask is None else 16)
     blocks, queries = untag(rules.tiles.blocks), untag(sizes.queries)
     group, rank = (
         heads.group_of(tl.program_id(0) // blocks * untag(rules.tiles.sharers), sizes),
@@ -117,8 +126,26 @@ def list_tiles(members, sizes, rules, tiling):
             bounds = start, queries, TILE, rank * KEYS
         else:
             bounds = own_first, own_end, own_end - own_first, start
-        is_kept, is_partial = _scan(group, members, *bounds, start < end, sizes, rules, KEYS)
+        if rules.blocks is None:
+            is_kept, is_partial = _scan(group, members, *bounds, start < end, sizes, rules, KEYS)
+        else:
+            is_kept, is_partial = block_map.scan(group, members, *bounds, start < end, sizes, rules, KEYS)
         tl.store(entries + length + tl.cumsum(is_kept, 0), 2 * tile + is_partial, is_kept == 1)
         length += tl.sum(is_kept)
     tl.store(entries, length)
     tl.store(entries + 1, 1, length == 0)  # for the kernels that take one step at least
+
+
+@triton.jit
+def order_blocks(lists):
+    """A program finds the places of some blocks, by counting those that come before each."""
+    blocks, pitch = untag(lists.blocks), untag(lists.pitch).to(tl.int64)
+    shares = tl.cdiv(blocks, RANKED_AT_ONCE)
+    start = lists.ptr + tl.program_id(0) // shares * pitch * blocks
+    own = tl.program_id(0) % shares * RANKED_AT_ONCE + tl.arange(0, RANKED_AT_ONCE)[:, None]
+    length, place = tl.load(start + own * pitch, own < blocks, 0), own * 0
+    for first in range(0, blocks, RANKED_AT_ONCE):
+        other = first + tl.arange(0, RANKED_AT_ONCE)[None, :]
+        lead = tl.load(start + other * pitch, other < blocks, -1) - length + (other < own)
+        place += tl.sum((lead > 0).to(tl.int32), 1, keep_dims=True)
+    tl.store(start + place * pitch + pitch - 1, own, own < blocks)

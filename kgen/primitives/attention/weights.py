@@ -110,6 +110,8 @@ def store_lse(lse, lse_rest, rows, row_max, row_sum, sizes, rules):
     if rules.UNSCALED:
         row_max = row_max * (1 / LOG2_E)
     log_sum = tl.log(row_sum)
+    if rules.maxima is not None:
+        tl.store(rules.maxima + row_number(rows, sizes), tl.where(row_sum == 0, log_sum, row_max), rows.live)
     tl.store(lse + row_number(rows, sizes), row_max + log_sum, rows.live)
     if lse_rest is not None:
         # lse_rest = (row_max - lse) + log(row_sum), which is 0 in exact arithmetic
@@ -175,10 +177,12 @@ def load_padded_terms(terms, rows, sizes):
 
 @triton.jit
 def recomputed(scores, lse, lse_rest, rules):
-    """p = exp(s - lse - lse_rest), which is normalised. `lse_rest` matters only under an additive mask."""
-    if rules.mask is not None and rules.mask.ptr.dtype.element_ty.is_floating():
-        scores, lse = scores - lse, lse_rest
-    return weights_of(scores, lse, rules)
+    """p = exp(s - lse - lse_rest), which is normalised. Only an additive mask or a score_mod needs `lse_rest`."""
+    if rules.SCORE_MOD is not None or (rules.mask is not None and rules.mask.ptr.dtype.element_ty.is_floating()):
+        weights = tl.exp2((scores - lse) * LOG2_E - lse_rest * LOG2_E)
+    else:
+        weights = weights_of(scores, lse, rules)
+    return weights
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""FlexAttention: attention with the user's own score and mask functions."""
