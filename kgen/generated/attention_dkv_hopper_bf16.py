@@ -69,9 +69,13 @@ def _term(terms, TERM: gl.constexpr):
 def _weights(qk_token, PENDING: gl.constexpr, terms, rows, key, first_key, is_partial, band, sizes, rules):
     """Waits for k @ q.T. Returns p = exp(s - lse), and p times the derivative of `modified`."""
     mask = load_mask(rows, key, is_partial, sizes, rules)
-    lse, lse_rest = _term(terms, weights.LSE), _term(terms, weights.LSE_REST)
+    if rules.SCORE_MOD is None:
+        shifts = _term(terms, weights.LSE), _term(terms, weights.LSE_REST)
     scores, slope = modified(warpgroup_mma_wait(PENDING, deps=[qk_token]), rows, key, rules)
-    p = weights.recomputed(masked(scores, mask, rows, key, first_key, band, rules), lse, lse_rest, rules)
+    scores = masked(scores, mask, rows, key, first_key, band, rules)
+    if rules.SCORE_MOD is not None:  # which has needed the registers until now
+        shifts = _term(terms, weights.LSE), _term(terms, weights.LSE_REST)
+    p = weights.recomputed(scores, *shifts, rules)
     return p, through(p, slope, rules)
 
 
