@@ -62,9 +62,7 @@ def _consumer(
             dq_tile, ds = warpgroup_mma_wait(0, deps=[dq_token, ds])
             release(kv_pipe, step + tile)
         release(block_pipe, block_step)
-        dq_tile *= rules.scale
-        if sizes.work is not None:  # tokens outside the offsets may hold NaN
-            dq_tile = gl.where(block.band.length > 0, dq_tile, 0.0)
+        dq_tile = blocks.zeros_if_no_keys(dq_tile * rules.scale, block, sizes, rules)
         hopper.start_store(dq_tile, dq_buffers.index(CONSUMER), dq, blocks.consumer_origin(block, CONSUMER, sizes))
         step += block.tiles
     tma.store_wait(0)

@@ -100,6 +100,8 @@ def _consumer(
         row_sum = gl.convert_layout(gl.sum(sums, 1), row.type.layout)
         factor, row_max, row_sum = weights.finish(row_max, row_sum, rows, rules)
         acc = hopper.scaled_rows(acc, factor)  # out = acc / row_sum
+        if rules.tiles is not None:
+            acc = blocks.zeros_if_no_keys(acc, block, sizes, rules)
         hopper.start_store(acc, out_buffers.index(CONSUMER), out, blocks.consumer_origin(block, CONSUMER, sizes))
         lse_rows = blocks.consumer_rows(block, CONSUMER, row, sizes)
         weights.store_lse(lse, lse_rest, lse_rows, row_max, row_sum, sizes, rules)

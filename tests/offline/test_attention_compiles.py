@@ -41,7 +41,7 @@ def test_every_kernel_compiles(dtype):
     templates = ["", "_backward"] + (["_sliced"] if dtype == "fp32" else ["_hopper", "_dq_hopper", "_dkv_hopper"])
     modules = [importlib.import_module(f"kgen.generated.attention{name}_{dtype}") for name in templates]
     names = {name for module in modules for name in vars(module) if name.endswith(dtype)}
-    assert set(calls) == {name for name in names if "listed" not in name}  # those are for packed batches
+    assert set(calls) == {name for name in names if not re.search("listed|captured", name)}  # those have own tests
     for name, call in calls.items():
         binary = call.compile()
         wide_load = r"cp\.async\.bulk\.tensor" if "hopper" in name else r"cp\.async\.cg|ld\.global\S*\.v4"

@@ -10,7 +10,7 @@ from helpers import DEVICE, ON_GPU, needs_gpu, randn
 from torch.nn.attention import flex_attention as torchs
 
 import kgen
-from kgen.ops.flex_attention import recipes
+from kgen.ops.flex_attention import problems, recipes
 
 QUERIES, KEYS, BLOCK = (411, 523, 128) if ON_GPU else (70, 139, 64)
 SIZE = 64 if ON_GPU else 16
@@ -36,14 +36,19 @@ def test_each_recipe(name, variant):
     check(q, k, v, score_mod, mask_mod and blocks_of(mask_mod, q, k, BLOCK), learned=learned_in(score_mod))
 
 
+@pytest.fixture(params=["as bits", "in the kernel"])
+def mask_form(request, monkeypatch):
+    monkeypatch.setattr(problems, "MOST_DECODED", 0 if request.param == "as bits" else math.inf)
+
+
 @pytest.mark.parametrize("size", [24, (16, 256), 1000], ids=str)
-def test_blocks_of_any_size(size, variant):
+def test_blocks_of_any_size(size, variant, mask_form):
     q, k, v = qkv(QUERIES, KEYS, SIZE, heads=3, kv_heads=1)
     check(q, k, v, None, blocks_of(lambda b, h, i, j: (i - j).abs() % 100 < 60, q, k, size))
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2])
-def test_a_mask_for_each_batch_entry_and_head_with_empty_rows(kv_heads, variant):
+def test_a_mask_for_each_batch_entry_and_head_with_empty_rows(kv_heads, variant, mask_form):
     q, k, v = qkv(QUERIES, KEYS, SIZE, batch=2, heads=2, kv_heads=kv_heads)
     starts = torch.tensor([[0, KEYS], [BLOCK, 3]], device=DEVICE)
     mask = blocks_of(lambda b, h, i, j: (j >= starts[b, h]) & (i > 4), q, k, BLOCK, by_batch=True, by_head=True)
@@ -52,7 +57,7 @@ def test_a_mask_for_each_batch_entry_and_head_with_empty_rows(kv_heads, variant)
 
 
 @pytest.mark.parametrize("size", [BLOCK, 16])
-def test_the_lists_decide_and_full_blocks_never_ask_the_mask(size, variant):
+def test_the_lists_decide_and_full_blocks_never_ask_the_mask(size, variant, mask_form):
     q, k, v = qkv(2 * size, 3 * size, SIZE)
     lists = [torch.tensor(one, dtype=torch.int32, device=DEVICE) for one in ([1, 0], [[2], [7]], [1, 1], [[0], [1]])]
     mask = torchs.BlockMask(
@@ -66,6 +71,29 @@ def test_the_lists_decide_and_full_blocks_never_ask_the_mask(size, variant):
         mask,
         mask_mod=lambda b, h, i, j: (j // size == i // size) | ((i < size) & (j >= 2 * size) & (j % 2 == 0)),
     )
+
+
+@pytest.mark.parametrize("heads", [2, 3])
+def test_whole_squares_of_each_kind_beside_each_other(heads, variant):
+    q, k, v = qkv(200, 300, SIZE, heads=heads, kv_heads=1)
+    check(q, k, v, None, blocks_of(lambda b, h, i, j: ((i // 128 + j // 128) % 2 == 0) | (i == j + 130), q, k))
+
+
+def test_a_mask_mod_may_differ_by_head_where_its_lists_do_not(variant):
+    q, k, v = qkv(40, 50, SIZE, batch=2, heads=2, kv_heads=1)
+    check(q, k, v, None, blocks_of(lambda b, h, i, j: (i + j * (h + 1) + b) % 3 == 0, q, k))
+
+
+def test_a_row_of_no_blocks_gives_zeros_whatever_the_mask_mod_and_the_keys(variant, mask_form):
+    q, k, v = qkv(256, 256, SIZE)
+    k[:, :, :128] = v[:, :, :128] = math.nan
+    lists = [torch.tensor(one, dtype=torch.int32, device=DEVICE) for one in ([[[0, 1]]], [[[[0, 0], [1, 0]]]])]
+    out, lse = kgen.flex_attention(
+        q.requires_grad_(), k, v, None, torchs.BlockMask.from_kv_blocks(*lists), return_lse=True
+    )
+    for result in out, torch.autograd.grad(out, q, q)[0]:
+        assert not result[:, :, :128].any() and result[:, :, 128:].isfinite().all() and result.any()
+    assert (lse[:, :, :128] == -math.inf).all()
 
 
 def test_the_keys_of_empty_blocks_are_not_read(variant):

@@ -38,17 +38,21 @@ class Space(NamedTuple):
     keys: int
     register_pressure: bool
     """There is a mask, dropout, a softcap or a user's function, each of which takes registers."""
+    has_block_mask: bool
 
     @classmethod
     def of(cls, problem: AttentionProblem) -> "Space":
         lesser_width, width = sorted(padded(size.value) for size in (problem.shape.HEAD, problem.shape.VALUE_HEAD))
         groups, queries, keys = map(problem.bucket, ("groups", "queries", "keys"))
         rules = problem.rules
+        mask_mod = None if problem.mask_matrices else rules.MASK_MOD
         register_pressure = any(
-            rule is not None for rule in (rules.mask, rules.dropout, rules.softcap, rules.SCORE_MOD, rules.MASK_MOD)
+            rule is not None for rule in (rules.mask, rules.dropout, rules.softcap, rules.SCORE_MOD, mask_mod)
         )
         sizes = groups, problem.group, padded(queries * problem.group), keys
-        return cls(problem.dtype, width, lesser_width, rules.TF32.value, *sizes, register_pressure)
+        return cls(
+            problem.dtype, width, lesser_width, rules.TF32.value, *sizes, register_pressure, rules.blocks is not None
+        )
 
     @property
     def row_bytes(self) -> int:
@@ -135,7 +139,9 @@ def sliced(space: Space) -> list[Config]:
 
 def hopper(space: Space) -> list[Config]:
     """At small heads exp takes as long as the products. More consumers hide more of it, but have fewer registers."""
-    many_consumers = [] if space.register_pressure else [(3, 128, 4, 2, True), (4, 64, 4, 2, False)]
+    many_consumers = [(3, 128, 4, 2, True), (4, 64, 4, 2, False)]
+    if space.register_pressure or space.has_block_mask:  # a block of theirs would meet two of a BlockMask's
+        many_consumers = []
     shapes = _by_width(space, [*many_consumers, (2, 128, 4, 2, False)], [(2, 128, 2, 2, True)], [(2, 64, 2, 1, False)])
     return _gluon(("CONSUMERS", "KEYS", "STAGES", "BLOCK_STAGES", "OVERLAP"), shapes)
 

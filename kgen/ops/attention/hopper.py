@@ -20,7 +20,6 @@ from kgen.primitives.tiles import untag
 from kgen.strides import ceil_div
 
 FEWEST_QUERIES, LARGEST_HEAD = 64, 256
-LISTED_WAVES = 4
 RENAMED = {"TEAMS": "CONSUMERS", "AHEAD": "BLOCK_STAGES", "TALL": "QUERY_TILES"}
 # The versions under which these kernels have passed their tests on a GPU.
 GLUON_HAS_RUN = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
@@ -94,7 +93,7 @@ def grid(kernel: str) -> Callable[[Arguments], tuple[int]]:
 def _section(block_keys: int, arguments: Arguments) -> int:
     """Heads enough for a few blocks on each SM; see kgen.primitives.attention.scheduler. Equal ones need no sorting."""
     (heads, blocks), rules = _blocks(block_keys, arguments), arguments["rules"]
-    waves = LISTED_WAVES if rules.tiles is not None else 0 if rules.right is None else 2
+    waves = 4 if rules.tiles is not None else 0 if rules.right is None else 2
     if arguments["sizes"].work is not None:
         waves = 16  # it has a few long blocks among many short ones, so it takes more to even out
     return max(1, min(heads, round(waves * current_gpu().sm_count / blocks)))

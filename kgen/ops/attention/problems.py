@@ -33,6 +33,8 @@ class AttentionProblem(Problem):
     rules: Rules
     deterministic: bool = True
     """False lets a backward variant add into dQ in any order."""
+    mask_matrices: tuple[int, int] | None = None
+    """The [batch, heads] over which a mask_mod differs, if it is to be turned into bits."""
 
     @property
     def groups(self) -> int:

@@ -24,6 +24,8 @@ from kgen.strides import broadcast_strides
 
 # Marking takes two bits.
 LARGEST_INTEGER = 2**61 - 1
+# The host cannot know how many blocks are partial, so there is room for a bit for every score. Few queries need none.
+MOST_BIT_BYTES, MOST_DECODED = 128 << 20, 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +84,14 @@ def _bound(closure: Closure, extents: Sequence[int], wanted: Sequence[int] = ())
     return helpers_of(closure.formula, traits), values or None
 
 
+def _mask_matrices(call: Any, mask: Closure) -> Any:
+    """None where the attention kernels should call the mask_mod themselves."""
+    (*sizes, queries, _), keys, listed = call.query.shape, call.key.shape[2], block_masks.map_shape(call)
+    batch, heads = (size if one in mask.formula.nodes else own for one, size, own in zip(POSITIONS, sizes, listed))  # noqa: B905
+    most_bytes = max(MOST_BIT_BYTES, call.query.numel() * call.query.element_size())
+    return (batch, heads) if queries > MOST_DECODED and batch * heads * queries * keys <= 8 * most_bytes else None
+
+
 def describe_flex(
     call: Any,
     per_head: Mapping[str, Any],
@@ -99,6 +109,7 @@ def describe_flex(
         rules = rules._replace(SCORE_MOD=constexpr(helpers.functions.value), score_values=values)
         rules, add_gradients = rules._replace(UNSCALED=constexpr(False)), helpers.functions.add_gradients
         words.append(f"score_mod={helpers.name}")
+    matrices = mask and _mask_matrices(call, mask)
     if mask:
         helpers, values = _bound(mask, extents)
         kinds = Buffer(block_masks.map_shape(call), torch.int8)
@@ -107,7 +118,7 @@ def describe_flex(
         rules = rules._replace(MASK_MOD=constexpr(helpers.functions.value), mask_values=values)
         rules = rules._replace(blocks=BlockMap(kinds, *strides), BLOCK_QUERIES=constexpr(height))
         rules = rules._replace(BLOCK_KEYS=constexpr(width))
-        words += [f"mask_mod={helpers.name}", f"blocks={height}x{width}"]
+        words += [f"mask_mod={helpers.name}", f"blocks={height}x{width}", *["bits"] * bool(matrices)]
         words += ["by_head"] * (kinds.shape[1] > 1 and problem.group > 1)
         words += [f"lists={','.join(short_name(one.dtype) for pair in block_masks.lists_of(call) for one in pair)}"]
     in_order = bool(wanted) and torch.are_deterministic_algorithms_enabled()
@@ -118,6 +129,7 @@ def describe_flex(
         **{name: getattr(problem, name) for name in ("dtype", "sizes", "tensors", "others", "shape")},
         layout=" ".join(words),
         rules=rules,
+        mask_matrices=matrices,
         lists=block_masks.lists_of(call),
         add_gradients=add_gradients,
         starts=tuple(map(marked, accumulate(counts, initial=0))),

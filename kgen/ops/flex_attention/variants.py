@@ -6,15 +6,13 @@ from typing import Any
 import torch
 
 from kgen.autotune import Buffer, Variant
-from kgen.ops.attention import plain
+from kgen.ops.attention import plain, tile_lists
 from kgen.ops.attention.configs import Space
 from kgen.ops.attention.hopper import UNORDERED_BACKWARD
 from kgen.ops.attention.op import Attention, AttentionBackward
-from kgen.ops.attention.tile_lists import Lister
 from kgen.ops.flex_attention.problems import FlexProblem
 from kgen.primitives.attention.block_map import map_blocks
 from kgen.primitives.attention.captured import Sums, finish_sums, marked
-from kgen.primitives.attention.tile_lists import list_tiles
 from kgen.strides import broadcast_strides, ceil_div
 
 MOST_COPIES, MOST_COPIED = 64, 1 << 22
@@ -35,10 +33,10 @@ def _launch_map(problem: FlexProblem, kernel: Any) -> None:
 
 def _gradient_kernels(problem: FlexProblem) -> list[Any]:
     terms, add = (plain.attention_kernel("attention_backward", name, problem.dtype) for name in ("terms", "dcaptured"))
-    return [list_tiles, terms, add, finish_sums]
+    return [terms, add, finish_sums, *tile_lists.KERNELS]
 
 
-def _launch_gradients(problem: FlexProblem, list_tiles: Any, find_terms: Any, add: Any, finish: Any) -> None:
+def _launch_gradients(problem: FlexProblem, find_terms: Any, add: Any, finish: Any, *listing: Any) -> None:
     if (gradients := problem.others.get("dcaptured")) is None or not (count := gradients.numel()):
         return
     size, copies = plain.square_tile(Space.of(problem)), max(1, min(MOST_COPIES, MOST_COPIED // count))
@@ -47,7 +45,7 @@ def _launch_gradients(problem: FlexProblem, list_tiles: Any, find_terms: Any, ad
         terms = problem.groups * problem.group * problem.queries * problem.keys * LOADS
         sums = sums._replace(largest=Buffer((), torch.int32, zeroed=True), headroom=2.0**62 / terms)
     arguments = problem.arguments("q", "k", "v", "dout") | {
-        "rules": Lister(problem, list_tiles, None).listed(size, size)
+        "rules": tile_lists.Lister(problem, listing).listed(size, size)
     }
     arguments |= {
         "terms": plain.launch_terms(problem, find_terms),
@@ -69,8 +67,9 @@ def _around(variant: Any) -> Variant:
 
     def launch(problem: FlexProblem, map_blocks: Any, *rest: Any) -> None:
         _launch_map(problem, map_blocks)
-        variant.launch(problem, *rest[:-4])
-        _launch_gradients(problem, *rest[-4:])
+        own = len(variant.kernels(problem))
+        variant.launch(problem, *rest[:own])
+        _launch_gradients(problem, *rest[own:])
 
     return replace(variant, kernels=kernels, launch=launch, renamed={})
 

@@ -53,13 +53,23 @@ def map_blocks(kinds, heads, rows, columns, counts, indices, layout, full_counts
 
 
 @triton.jit
-def kind_at(blocks, group, head, row, column, live):
-    start = group.batch[0].to(tl.int64) * integer(blocks.batch_stride) + head.to(tl.int64) * integer(blocks.head_stride)
+def _kind_at(blocks, batch, head, row, column, live):
+    start = batch.to(tl.int64) * integer(blocks.batch_stride) + head.to(tl.int64) * integer(blocks.head_stride)
     return tl.load(blocks.ptr + start + row.to(tl.int64) * integer(blocks.row_stride) + column, live, EMPTY)
 
 
 @triton.jit
-def scan(group, members, first_query, end_query, height, first_key, live, sizes, rules, KEYS: tl.constexpr):
+def is_kept(batch, head, query, key, live, rules):
+    """In a tile that is neither empty nor full. The mask_mod has a say only in the partial blocks."""
+    is_kept = rules.MASK_MOD(batch, head, query, key, rules.mask_values)
+    if rules.MIXES_BLOCKS:
+        kind = _kind_at(rules.blocks, batch, head, query // rules.BLOCK_QUERIES, key // rules.BLOCK_KEYS, live)
+        is_kept = (kind == FULL) | ((kind == PARTIAL) & is_kept)
+    return is_kept
+
+
+@triton.jit
+def scan(batch, head, members, first_query, end_query, height, first_key, live, sizes, rules, KEYS: tl.constexpr):
     """Whether each of several tiles meets a block that is not empty, and whether it meets one that is not full."""
     HEIGHT: tl.constexpr = rules.BLOCK_QUERIES
     WIDTH: tl.constexpr = rules.BLOCK_KEYS
@@ -72,6 +82,6 @@ def scan(group, members, first_query, end_query, height, first_key, live, sizes,
         for step in range(tl.cdiv(height, HEIGHT) + 1):
             row = first_query // HEIGHT + step
             is_met = live & (row < end_row)
-            kind = kind_at(rules.blocks, group, group.kv_head * sizes.GROUP + member, row, column, is_met)
+            kind = _kind_at(rules.blocks, batch, head + member, row, column, is_met)
             is_kept, is_partial = is_kept | (kind != EMPTY), is_partial | (is_met & (kind != FULL))
     return tl.max(is_kept.to(tl.int32), 2), tl.max(is_partial.to(tl.int32), 2)

@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kgen.primitives.attention import heads, hopper, scheduler, tile_lists, work
-from kgen.primitives.attention.band import band_of, keys_seen, queries_seeing
+from kgen.primitives.attention.band import Band, band_of, keys_seen, queries_seeing
 from kgen.primitives.attention.heads import FAR, slab_rows
 from kgen.primitives.attention.hopper import CONSUMER_ROWS
 from kgen.primitives.tiles import untag
@@ -69,8 +69,19 @@ def query_block(iteration, section, sizes, rules, CONSUMERS: gl.constexpr, KEYS:
     if sizes.pages is not None:
         first -= first % slab_rows(sizes.PAGE, KEYS)
     entries = tile_lists.list_of(group, rank, rules)
-    tiles = gl.maximum(tile_lists.count(entries, gl.cdiv(end - first, KEYS)), 1)
-    return ScheduledBlock(group, head % sizes.GROUP, start, band, first, tiles, entries)
+    tiles = tile_lists.count(entries, gl.cdiv(end - first, KEYS))
+    if rules.tiles is not None:
+        band = Band(gl.where(tiles > 0, band.length, 0), band.shift, band.queries)
+    return ScheduledBlock(group, head % sizes.GROUP, start, band, first, gl.maximum(tiles, 1), entries)
+
+
+@gluon.jit
+def zeros_if_no_keys(result, block, sizes, rules):
+    """The one tile of such a block may hold NaN, as may a packed batch's tokens outside its offsets."""
+    if sizes.work is not None or rules.tiles is not None:  # noqa: SIM102 (only the outer test is a constexpr)
+        if block.band.length == 0:
+            result = gl.zeros_like(result)
+    return result
 
 
 @gluon.jit

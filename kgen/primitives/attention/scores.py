@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kgen.primitives.attention import block_map
+from kgen.primitives.attention import block_map, mask_bits
 from kgen.primitives.attention.band import crosses_edge, is_seen
 from kgen.primitives.attention.heads import pointers
 from kgen.primitives.online_softmax import LOG2_E
@@ -55,6 +55,8 @@ class Rules(NamedTuple):
     BLOCK_KEYS: Any = None
     MIXES_BLOCKS: Any = OFF
     """A tile may meet blocks of several kinds."""
+    bits: Any = None
+    """MaskBits, which then stand for the mask_mod."""
     maxima: Any = None
     """For each query's largest score."""
 
@@ -128,7 +130,7 @@ def masked(scores, mask, rows, key, first_key, band, rules):
     if rules.blocks is not None:
         live, is_partial = mask
         if is_partial:
-            scores = tl.where(_is_kept(rows, key, live, rules), scores, -float("inf"))
+            scores = tl.where(_is_kept(rows, key, first_key, live, rules), scores, -float("inf"))
     elif rules.tiles is not None:
         place, live, is_partial = mask
         if is_partial:
@@ -147,12 +149,14 @@ def masked(scores, mask, rows, key, first_key, band, rules):
 
 
 @triton.jit
-def _is_kept(rows, key, live, rules):
-    is_kept = rules.MASK_MOD(*positions(rows, key), rules.mask_values)
-    if rules.MIXES_BLOCKS:
-        row, column = rows.query // rules.BLOCK_QUERIES, key // rules.BLOCK_KEYS
-        kind = block_map.kind_at(rules.blocks, rows.group, rows.head, row, column, live)
-        is_kept = (kind == block_map.FULL) | ((kind == block_map.PARTIAL) & is_kept)
+def _is_kept(rows, key, first_key, live, rules):
+    batch, head, query, _ = positions(rows, key)
+    if rules.bits is None:
+        is_kept = block_map.is_kept(batch, head, query, key, live, rules)
+    elif query.shape[0] == 1:
+        is_kept = mask_bits.is_set(rules.bits, batch, head, key, query, rows.first)
+    else:
+        is_kept = mask_bits.is_set(rules.bits, batch, head, query, key, first_key)
     return is_kept
 
 

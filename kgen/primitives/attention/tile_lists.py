@@ -129,11 +129,12 @@ def list_tiles(members, sizes, rules, tiling):
         if rules.blocks is None:
             is_kept, is_partial = _scan(group, members, *bounds, start < end, sizes, rules, KEYS)
         else:
-            is_kept, is_partial = block_map.scan(group, members, *bounds, start < end, sizes, rules, KEYS)
+            first_head = group.batch[0], group.kv_head * sizes.GROUP
+            is_kept, is_partial = block_map.scan(*first_head, members, *bounds, start < end, sizes, rules, KEYS)
         tl.store(entries + length + tl.cumsum(is_kept, 0), 2 * tile + is_partial, is_kept == 1)
         length += tl.sum(is_kept)
     tl.store(entries, length)
-    tl.store(entries + 1, 1, length == 0)  # for the kernels that take one step at least
+    tl.store(entries + 1, 0, length == 0)  # for the kernels that take one step at least
 
 
 @triton.jit
