@@ -45,6 +45,11 @@ def varlen_attention(x, w):
     return kgen.varlen_attention(q, q[:, :1] * w[:8], q[:, 1:], offsets, offsets, length, length, sinks=w[:2])
 
 
+def flex_attention(x, w):
+    q = as_heads(x)
+    return kgen.flex_attention(q, q * w[:8], q, lambda score, b, h, i, j: score * w[h] + x[j, 0] * (i - j))
+
+
 def write_cache(x, w):
     tokens, caches = x.detach().unflatten(-1, (2, 8)), [x.new_zeros(1, 16, 2, 8) for _ in range(2)]
     kgen.write_cache(tokens, tokens, *caches, torch.arange(x.shape[0], device=x.device) - 1, v_scale=0.5)
@@ -63,6 +68,7 @@ DIFFERENTIABLE = {
     "pair_attention": pair_attention,
     "gate_attention": gate_attention,
     "varlen_attention": varlen_attention,
+    "flex_attention": flex_attention,
 }
 CALLS = DIFFERENTIABLE | {
     "quantize_float8": lambda x, w: [one.float() for one in kgen.quantize_float8(x.T, dim=0)],

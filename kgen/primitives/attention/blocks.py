@@ -78,9 +78,8 @@ def query_block(iteration, section, sizes, rules, CONSUMERS: gl.constexpr, KEYS:
 @gluon.jit
 def zeros_if_no_keys(result, block, sizes, rules):
     """The one tile of such a block may hold NaN, as may a packed batch's tokens outside its offsets."""
-    if sizes.work is not None or rules.tiles is not None:  # noqa: SIM102 (only the outer test is a constexpr)
-        if block.band.length == 0:
-            result = gl.zeros_like(result)
+    if sizes.work is not None or rules.tiles is not None:
+        result = gl.where(block.band.length > 0, result, 0.0)
     return result
 
 
