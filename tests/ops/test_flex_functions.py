@@ -53,6 +53,8 @@ SCORE_MODS_THAT_WORK = {
     "a slope by formula": lambda score, b, h, i, j: (
         score - torch.exp2(-((h + 1) * 8.0 / 2)) * (i - j).abs() * 2 ** -h.float()
     ),
+    "a power of two": lambda score, b, h, i, j: score + (j - i) / 2 ** (h + 1) + 2 ** (5 * j - 3) % 7,
+    "aten": lambda score, b, h, i, j: score * torch.scalar_tensor(2, device=DEVICE) + torch.ops.aten.index(TABLE, [j]),
     "no score": lambda score, b, h, i, j: (j % 3).to(score.dtype),
     "shifts": lambda score, b, h, i, j: score + ((i - j) >> 2) + ((j << 1) & 6),
     "new tensors": lambda score, b, h, i, j: torch.max(score, torch.tensor(-0.5, device=score.device)),

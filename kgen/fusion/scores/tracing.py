@@ -60,6 +60,12 @@ class ScoreTracer(Tracer):
     def _apply(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if name == "__getitem__":
             return self._indexed(*args)
+        if name == "index" and len(args) == 2:  # torch.ops.aten.index
+            return self._indexed(args[0], tuple(slice(None) if one is None else one for one in args[1]))
+        if name in ("__rpow__", "pow") and len(args) == 2:
+            base, exponent = args[::-1] if name == "__rpow__" else args
+            if isinstance(exponent, Symbol) and exponent.node.kind == "int" and type(base) is int and base == 2:
+                return _two_to_the(exponent)
         if shift := re.fullmatch("(?:__|bitwise_)(l|r)(?:eft_|ight_)?shift(?:__)?", name):
             if isinstance(args[1], Symbol) or args[0].declared.is_floating_point:
                 raise Refusal("it shifts an integer by a number, and not by a tensor")
@@ -122,6 +128,14 @@ class ScoreTracer(Tracer):
         formula = Formula(name, (*tensors.values(),), (*numbers.values(),), node, self._names)
         self._reader.check_writes(returned := [*tensors, *numbers, "args[0]"])
         return ScoreTrace(formula.text, self._program.function(returned), len(tensors), formula.floats)
+
+
+def _two_to_the(exponent: Any) -> Any:
+    """As in ALiBi's slopes. Each bit of the exponent gives a factor."""
+    power = ((exponent >= 0) & (exponent < 64)).long()
+    for bit in range(6):
+        power = torch.where(exponent & (1 << bit) != 0, power * 2 ** (1 << bit), power)
+    return power.to(exponent.dtype)
 
 
 def _poisoned(score: Node) -> Node:

@@ -232,6 +232,8 @@ class Tracer(TorchFunctionMode):
             if (name := name.strip("_"))[1:] in _OPERATORS.split() and name[0] in "ri":
                 args, in_place, name = args[::-1] if name[0] == "r" else args, name[0] == "i", name[1:]
         name = name.strip("_")
+        if name == "scalar_tensor" and isinstance(args[0], Real):
+            name, options["dtype"] = "tensor", options.get("dtype") or promoted(self, [0.0])
         if name in _FACTORIES and (name in ("zeros", "ones", "full") or isinstance(args[0], Real)):
             numbers = [args[-1] if name == "full" else 0.0 if name in ("zeros", "ones") else args[0]]
             options["dtype"] = options.get("dtype") or promoted(self, numbers)
