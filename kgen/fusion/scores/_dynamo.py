@@ -1,7 +1,7 @@
 """Imported only while Dynamo traces a call of `kgen.flex_attention`. kgen.fusion._dynamo has the method.
 
 A score function is mostly a closure that the compiled code itself has just made. Dynamo cannot look inside one as the
-trace's program does, so the program gets a Mirror of it.
+trace's program does, so the program gets a plain object with the same attributes.
 """
 
 import sys

@@ -12,13 +12,12 @@ from kgen.fusion.codegen.printer import TYPES, Printer, literal, variable_names
 from kgen.fusion.ir.graph import fresh_name
 from kgen.fusion.ir.nodes import Node, apply, compare, constant, in_order, where
 from kgen.fusion.ir.operations import OPERATIONS
-from kgen.fusion.scores.formula import POSITIONS, SCORE, Formula
+from kgen.fusion.scores.formula import GRADIENT, POSITIONS, SCORE, Formula
 from kgen.fusion.scores.integers import Narrowing, Range, fits, range_of
 from kgen.runtime.source import digest, executed
 from kgen.templates.render import environment_for
 
 TEMPLATE = Path(__file__).with_name("helpers.py.jinja")
-GRADIENT = Node("argument", (), "float", "grad")
 SMALL = 1 << 20
 _RESERVED = "tl triton maths captured narrowed float values target score grad b h q_idx kv_idx"
 

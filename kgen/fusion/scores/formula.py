@@ -24,11 +24,13 @@ from kgen.fusion.ir.operations import OPERATIONS
 
 FORMAT = 1
 SCORE = Node("argument", (), "float", "score")
+GRADIENT = Node("argument", (), "float", "grad")
+"""The result's, in the nodes that `gradients` derives."""
 POSITIONS = tuple(Node("argument", (), "int", name) for name in ("b", "h", "q_idx", "kv_idx"))
 _ARGUMENTS = {node.value: node for node in (SCORE, *POSITIONS)}
 
 
-class Captured(NamedTuple):
+class TensorInput(NamedTuple):
     name: str
     dtype: torch.dtype
     ndim: int
@@ -37,7 +39,7 @@ class Captured(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Formula:
     name: str
-    tensors: tuple[Captured, ...]
+    tensors: tuple[TensorInput, ...]
     numbers: tuple[Input, ...]
     """The floats, and then the integers."""
     result: Node
@@ -105,7 +107,7 @@ def parsed(text: str) -> Formula:
         fields, named = json.loads(text), graph.checked_name
         if fields["format"] != FORMAT:
             raise ValueError(f"its format is {fields['format']!r}, and this kgen reads {FORMAT}")
-        tensors = {name: Captured(named(name), DTYPES[dtype], int(ndim)) for name, dtype, ndim in fields["tensors"]}
+        tensors = {name: TensorInput(named(name), DTYPES[dtype], int(ndim)) for name, dtype, ndim in fields["tensors"]}
         numbers = tuple(Input(named(name), DTYPES[dtype], None) for name, dtype in fields["numbers"])
 
         def read(op: str, args: tuple[Node, ...], kind: Any, value: Any) -> Node:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kgen.fusion.ir.graph import is_name
 from kgen.fusion.ir.nodes import Node, apply, constant, in_order, rewritten, where
-from kgen.fusion.scores.formula import POSITIONS, SCORE, Captured, Formula, is_plain
+from kgen.fusion.scores.formula import POSITIONS, SCORE, Formula, TensorInput, is_plain
 from kgen.fusion.tracing.axes import Axis, Dims, must_be_units, roots
 from kgen.fusion.tracing.errors import Refusal, unsupported
 from kgen.fusion.tracing.program import Number, fixed
@@ -118,7 +118,7 @@ class ScoreTracer(Tracer):
         nodes = in_order([node])
         loaded = {one.value for one in nodes if one.op == "load"}
         tensors = {
-            variable: Captured(name, one.declared, len(one.dims))
+            variable: TensorInput(name, one.declared, len(one.dims))
             for name, (_, variable, one) in self._tensors.items()
             if name in loaded
         }

@@ -87,6 +87,12 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+def incoming(outputs: Named, grads: Named) -> tuple[Tensor, Tensor | None]:
+    """`dout` and `dlse`, as the kernels take them."""
+    dout = torch.zeros_like(outputs["out"]) if grads["out"] is None else with_dense_rows(grads["out"])
+    return dout, None if grads["lse"] is None else grads["lse"].contiguous()
+
+
 def summed_shares(shares: Tensor, sinks: Any) -> Tensor:
     """The sinks' gradient, from each query's share of it: [..., heads, queries]."""
     return shares.sum([*range(shares.ndim - 2), -1]).to(sinks.dtype)
@@ -137,9 +143,7 @@ class Attention(_Inputs, name="attention"):
         return ["query", "key", "value", "mask", "lengths", "seed", "sinks", *self.returns]
 
     def backward(self, outputs: Named, grads: Named, needed: Collection[str]) -> Named:
-        dout = torch.zeros_like(outputs["out"]) if grads["out"] is None else with_dense_rows(grads["out"])
-        dlse = None if grads["lse"] is None else grads["lse"].contiguous()
-        found = self._backward_call(outputs, dout, dlse, wants_dmask="mask" in needed).run()
+        found = self._backward_call(outputs, *incoming(outputs, grads), wants_dmask="mask" in needed).run()
         gradients = {"query": found["dq"], "key": found["dk"], "value": found["dv"], "mask": found["dmask"]}
         return gradients | ({"sinks": summed_shares(found["dsinks"], self.sinks)} if "sinks" in needed else {})
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kgen.autotune import Buffer, Problem, Workload, wrapper
 from kgen.fusion.scores.tracing import MASK_MODS, SCORE_MODS
-from kgen.ops.arguments import autocast_dtype, dense, flag, lowered, with_dense_rows
+from kgen.ops.arguments import autocast_dtype, dense, flag, lowered
 from kgen.ops.attention.layout import laid_out_as
+from kgen.ops.attention.op import incoming
 from kgen.ops.attention.options import Options, gather_options, matmul_precision, uses_tf32
 from kgen.ops.built_in import BuiltIn, Named
 from kgen.ops.flex_attention import block_masks, checking, references, variants, workloads
@@ -153,10 +154,8 @@ class FlexAttention(_Inputs, name="flex_attention"):
         return [*self._parameters.names, "out", "lse", "lse_rest"]
 
     def backward(self, outputs: Named, grads: Named, needed: Collection[str]) -> Named:
-        dout = torch.zeros_like(outputs["out"]) if grads["out"] is None else with_dense_rows(grads["out"])
-        dlse = None if grads["lse"] is None else grads["lse"].contiguous()
         wanted = tuple(place for place in self.differentiable() if SLOTS[place] in needed)
-        found = self._backward_call(outputs, dout, dlse, wanted).run()
+        found = self._backward_call(outputs, *incoming(outputs, grads), wanted).run()
         gradients = dict.fromkeys(SLOTS) | {"query": found["dq"], "key": found["dk"], "value": found["dv"]}
         tensors = [self.captured[place] for place in wanted]
         pieces = found["dcaptured"].split([tensor.numel() for tensor in tensors]) if wanted else ()

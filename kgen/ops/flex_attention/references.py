@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kgen.fusion.ir.nodes import Node
 from kgen.fusion.scores.evaluation import Evaluation
-from kgen.fusion.scores.formula import SCORE
+from kgen.fusion.scores.formula import GRADIENT, SCORE
 from kgen.ops.attention.op import Attention
 from kgen.ops.attention.references import WHOLE, Tile, weigh
 from kgen.ops.flex_attention import block_masks
 from kgen.primitives.attention.block_map import EMPTY, FULL, PARTIAL
 
-_GRADIENT = Node("argument", (), "float", "grad")
 _BY_QUERY = "query", "dout", "dlse", "out", "lse", "lse_rest"
 
 
@@ -71,7 +69,7 @@ class Scores:
 
 def _kinds(call: Any, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     height, width = call.block_size
-    columns = -(-key.numel() // width)
+    columns = block_masks.map_shape(call)[-1]
 
     def rows_of(tensor: Tensor) -> Tensor:
         place = batch * (tensor.shape[0] > 1), head * (tensor.shape[1] > 1), query // height
@@ -107,8 +105,8 @@ def backward(call: Any, corner: Corner = ALL) -> tuple[Tensor | None, ...]:
 
 def _through_score_mod(scores: Scores, ds: Tensor, is_live: Tensor, wanted: Any) -> tuple[Tensor, Tensor | None]:
     (formula, tensors, *_), evaluation = scores.score, scores.evaluation
-    evaluation.known[_GRADIENT] = ds
-    found = {node: evaluation[one].to(ds.dtype).where(is_live, 0) for node, one in formula.gradients(_GRADIENT).items()}
+    evaluation.known[GRADIENT] = ds
+    found = {node: evaluation[one].to(ds.dtype).where(is_live, 0) for node, one in formula.gradients(GRADIENT).items()}
     ends = [*accumulate((tensors[place].numel() for place in wanted), initial=0)]
     starts = {formula.tensors[place].name: start for place, start in zip(wanted, ends, strict=False)}
     sums = ds.new_zeros(ends[-1] + 1)

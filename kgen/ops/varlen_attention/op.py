@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from kgen.autotune import Buffer, Problem, Workload, wrapper
-from kgen.ops.arguments import autocast_dtype, count, dense, flag, lowered, wants_gradient, with_dense_rows
+from kgen.ops.arguments import autocast_dtype, count, dense, flag, lowered, wants_gradient
 from kgen.ops.attention.checking import tame_scores
 from kgen.ops.attention.hopper import GLUON_HAS_RUN
-from kgen.ops.attention.op import summed_shares
+from kgen.ops.attention.op import incoming, summed_shares
 from kgen.ops.attention.options import Options, gather_options, matmul_precision, uses_tf32
 from kgen.ops.built_in import BuiltIn, Named
 from kgen.ops.caches import cache_scale, resized
@@ -136,8 +136,7 @@ class VarlenAttention(_Inputs, name="varlen_attention"):
     def backward(self, outputs: Named, grads: Named, needed: Collection[str]) -> Named:
         if self.table is not None:
             raise NotImplementedError("attention over a paged cache has no gradient")
-        dout = torch.zeros_like(outputs["out"]) if grads["out"] is None else with_dense_rows(grads["out"])
-        found = self._backward_call(outputs, dout, None if grads["lse"] is None else grads["lse"].contiguous()).run()
+        found = self._backward_call(outputs, *incoming(outputs, grads)).run()
         gradients = {"query": found["dq"], "key": found["dk"], "value": found["dv"]}
         return gradients | ({"sinks": summed_shares(found["dsinks"], self.sinks)} if "sinks" in needed else {})
 
