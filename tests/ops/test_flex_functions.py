@@ -12,9 +12,11 @@ from helpers import DEVICE, randn
 from torch.nn.attention import flex_attention as torchs
 
 import kgen
+from kgen.autotune import Workload
 from kgen.autotune.operators.wrapper import first_task
 from kgen.fusion.scores.formula import parsed
 from kgen.fusion.scores.tracing import SCORE_MODS
+from kgen.ops.flex_attention.op import FlexAttention
 
 pytestmark = pytest.mark.usefixtures("deterministic")
 LENGTH = 16
@@ -206,6 +208,19 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_a_block_mask_with_no_mask_mod_is_not_taken_for_no_mask():
+    q, k, v = qkv(4, 4)
+    (mask := blocks_of(causal, q, k)).mask_mod = None
+    with pytest.raises(TypeError, match="mask_mod must be a function"):
+        kgen.flex_attention(q, k, v, None, mask)
+
+
+@pytest.mark.parametrize("recipe, option", [("causal", {"learned": True}), ("table", {"block_size": 64})], ids=str)
+def test_a_workloads_option_that_its_recipe_cannot_use_is_refused(recipe, option):
+    with pytest.raises(ValueError, match=f"the recipe {recipe} has no"):
+        FlexAttention.from_workload(Workload((1, 1, 8, 16), torch.float16), recipe=recipe, **option)
 
 
 def test_a_stored_formula_is_checked_before_it_is_printed():

@@ -20,6 +20,8 @@ def parts_of(mask: Any) -> tuple[Any, ...]:
         return (), (), None, None, None, None
     if not hasattr(mask, "kv_num_blocks"):
         raise TypeError(f"block_mask must be a BlockMask, as create_block_mask gives, not {type(mask).__name__}")
+    if not callable(mask.mask_mod):
+        raise TypeError(f"block_mask.mask_mod must be a function, such as noop_mask, not {mask.mask_mod!r}")
     tensors = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
     return tuple(mask.seq_lengths), tuple(mask.BLOCK_SIZE), *tensors
 

@@ -180,15 +180,19 @@ class FlexAttention(_Inputs, name="flex_attention"):
         workload: Workload,
         *,
         recipe: str = "causal",
-        block_size: int = 128,
+        block_size: int | None = None,
         dropout_p: float = 0.0,
         learned: bool = False,
     ) -> Self:
         """`recipe` names one of kgen.ops.flex_attention.recipes. If `learned`, its tensors get gradients."""
-        flag("learned", learned)
         options = gather_options(dropout_p, False, None, "top_left", None, None, tf32=False)
         seed = Buffer((), torch.int64) if options.dropout_p else None
-        return cls(**workloads.arguments(workload, recipe, block_size), seed=seed, options=options, wants_maxima=False)
+        call = cls(**workloads.arguments(workload, recipe, block_size), seed=seed, options=options, wants_maxima=False)
+        if flag("learned", learned) and not call.differentiable():
+            raise ValueError(f"the recipe {recipe} has no tensor that could be learned")
+        if block_size is not None and call.counts is None:
+            raise ValueError(f"the recipe {recipe} has no block mask, so it takes no block_size")
+        return call
 
 
 class _ForwardPart(FlexAttention):

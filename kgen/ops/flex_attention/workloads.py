@@ -24,9 +24,10 @@ EDGE_CASES = [
 ]
 
 
-def arguments(workload: Workload, recipe: str, block_size: int) -> dict[str, Any]:
+def arguments(workload: Workload, recipe: str, block_size: int | None) -> dict[str, Any]:
     """Those that describe the tensors and the functions."""
-    (query, key), cpu, size = shapes_of(workload), torch.device("cpu"), max(count("block_size", block_size), 1)
+    (query, key), cpu = shapes_of(workload), torch.device("cpu")
+    size = 128 if block_size is None else max(count("block_size", block_size), 1)
     score_mod, mask_mod = choice("recipe", recipe, RECIPES)((*query[:3], key[2]), cpu)
     example = torch.empty(0, 0, 0, 0, dtype=workload.dtype, device=cpu)
     score, mask = gathered(SCORE_MODS, score_mod, example), gathered(MASK_MODS, mask_mod, example)
