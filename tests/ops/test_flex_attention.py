@@ -39,6 +39,7 @@ def test_each_recipe(name, variant):
 @pytest.fixture(params=["as bits", "in the kernel"])
 def mask_form(request, monkeypatch):
     monkeypatch.setattr(problems, "MOST_DECODED", 0 if request.param == "as bits" else math.inf)
+    monkeypatch.setattr(problems, "MOST_INLINE_OPERATIONS", -1)
 
 
 @pytest.mark.parametrize("size", [24, (16, 256), 1000], ids=str)

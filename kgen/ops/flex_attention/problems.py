@@ -26,6 +26,8 @@ from kgen.strides import broadcast_strides
 LARGEST_INTEGER = 2**61 - 1
 # The host cannot know how many blocks are partial, so there is room for a bit for every score. Few queries need none.
 MOST_BIT_BYTES, MOST_DECODED = 128 << 20, 32
+# So few operations cost less than making the bits, unless a score_mod needs their registers.
+MOST_INLINE_OPERATIONS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +86,10 @@ def _bound(closure: Closure, extents: Sequence[int], wanted: Sequence[int] = ())
     return helpers_of(closure.formula, traits), values or None
 
 
-def _mask_matrices(call: Any, mask: Closure) -> Any:
+def _mask_matrices(call: Any, score: Closure | None, mask: Closure) -> Any:
     """None where the attention kernels should call the mask_mod themselves."""
+    if not score and not mask.tensors and sum(bool(one.args) for one in mask.formula.nodes) <= MOST_INLINE_OPERATIONS:
+        return None
     (*sizes, queries, _), keys, listed = call.query.shape, call.key.shape[2], block_masks.map_shape(call)
     batch, heads = (size if one in mask.formula.nodes else own for one, size, own in zip(POSITIONS, sizes, listed))  # noqa: B905
     most_bytes = max(MOST_BIT_BYTES, call.query.numel() * call.query.element_size())
@@ -109,7 +113,7 @@ def describe_flex(
         rules = rules._replace(SCORE_MOD=constexpr(helpers.functions.value), score_values=values)
         rules, add_gradients = rules._replace(UNSCALED=constexpr(False)), helpers.functions.add_gradients
         words.append(f"score_mod={helpers.name}")
-    matrices = mask and _mask_matrices(call, mask)
+    matrices = mask and _mask_matrices(call, score, mask)
     if mask:
         helpers, values = _bound(mask, extents)
         kinds = Buffer(block_masks.map_shape(call), torch.int8)
