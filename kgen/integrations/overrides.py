@@ -11,6 +11,7 @@ from kgen.fusion.operator import operator_for
 from kgen.integrations import memory_order
 from kgen.ops.arguments import autocast_dtype
 from kgen.ops.attention.op import Attention, attention
+from kgen.ops.attention.options import matmul_precision
 from kgen.ops.cross_entropy.op import CrossEntropy, cross_entropy
 from kgen.ops.layer_norm.op import layer_norm
 from kgen.ops.rms_norm.op import RmsNorm, rms_norm
@@ -33,16 +34,12 @@ class Override(NamedTuple):
     """Training wants the gradients of the tensors among so many first arguments."""
     order: Callable[..., memory_order.Order] | None = None
     """That of torch's result, if it is not always contiguous."""
-    settings: Callable[[], Hashable] = lambda: None
-    """What else that order depends on."""
+    settings: Callable[[Tensor], Hashable] | None = None
+    """Given the first argument, the global state that `convert`, `composite` and `order` read and a signature lacks."""
     labels: Sequence[int] = ()
     """The arguments whose values matter to a timing, and cannot be drawn at random."""
     draws: Callable[..., object] = lambda *args: False
     """Whether the call takes random numbers."""
-
-    def run(self, args: Sequence[Any]) -> Tensor:
-        # Without a composite, torch's own derivative is already in autograd's graph.
-        return self.composite(*args) if self.composite else self.operator.prepared(args).plan(args)
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> tuple[Any, ...]:
@@ -109,6 +106,11 @@ def _attention(
     return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
 
 
+def _attention_settings(query: Tensor) -> Hashable:
+    # The precision is slow to read, and matters only in float32.
+    return memory_order.attention_backends(), query.dtype is torch.float32 and matmul_precision()
+
+
 OVERRIDES = [
     Override("softmax", aten._softmax.default, Softmax.operator, lambda *args: (*_log_softmax(*args), None, None)),
     Override(
@@ -151,6 +153,6 @@ OVERRIDES = [
         attention,
         draws=lambda query, key, value, mask, dropout_p, *rest: dropout_p,
         order=memory_order.of_attention,
-        settings=memory_order.attention_backends,
+        settings=_attention_settings,
     ),
 ]

@@ -2,12 +2,15 @@ import asyncio
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from attention_helpers import assert_close
 from helpers import DEVICE, ON_GPU, needs_gpu, python, randn
+from sample_records import RECORD
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import kgen
 from kgen.autotune.tuner import timing
 from kgen.cache.records import Filter
-from kgen.integrations import comparison, switch
+from kgen.integrations import arrivals, buckets, comparison, overrides, switch
 from kgen.runtime import compat
 from kgen.runtime.cache import BoundedCache
 
@@ -26,6 +29,7 @@ sdpa = functional.scaled_dot_product_attention
 @pytest.fixture(autouse=True)
 def restored(monkeypatch):
     monkeypatch.setattr(comparison, "_known", BoundedCache())
+    monkeypatch.setattr(arrivals, "_by_place", BoundedCache())
     yield
     kgen.disable()
 
@@ -46,6 +50,20 @@ def timings(monkeypatch):
             return {side: [given[side][0]] for side in runs}
 
     monkeypatch.setattr(comparison, "Stopwatch", Stopwatch)
+    return given
+
+
+@pytest.fixture
+def first_calls(monkeypatch):
+    """Sets the microseconds that a new shape adds on each side, and lists the calls that were timed for that."""
+    given = {"timed": []}
+
+    def on_host(run, device):
+        run()
+        given["timed"].append(run)
+        return 20 + given[run.args[0]] * (given["timed"].count(run) == 1)
+
+    monkeypatch.setattr(comparison, "_on_host", on_host)
     return given
 
 
@@ -423,6 +441,166 @@ def test_comparing_disturbs_neither_the_random_state_nor_a_checkpoint(reentrant,
     with kgen.enable():
         assert torch.equal(gradient(lambda x: checkpoint(layer, x, use_reentrant=reentrant)), gradient(layer))
     assert went("kgen") == {"attention": 3} and len(kgen.report()) == 1
+
+
+EARLY = arrivals.FEW_SHAPES + comparison.NEW_SHAPES - 1
+"""The shapes that keep the warm winner, where new shapes have yet to be compared."""
+
+
+def decode(lengths, layers=2):
+    q = randn(1, 2, 1, 16, dtype=torch.float16)
+    for length in lengths:
+        k, v = randn(2, 1, 1, length, 16, dtype=torch.float16)
+        for _ in range(layers):
+            found = sdpa(q, k, v, enable_gqa=True)
+        torch.testing.assert_close(found, (q.float() @ k.float().mT / 4).softmax(-1).half() @ v, rtol=0.01, atol=0.01)
+
+
+def test_a_growing_cache_turns_its_bucket_and_the_answer_is_stored(timings, first_calls, store, monkeypatch):
+    timings.update(kgen=(9, 10), torch=(5, 10)), first_calls.update(kgen=200, torch=50_000)
+    with kgen.enable("attention"):
+        decode(range(10, 20))
+    assert went("torch") == {"attention": 2 * EARLY} and went("kgen") == {"attention": 2 * (10 - EARLY)}
+    assert "keeps bringing new shapes" in reasons() and "a new shape adds kgen 200, torch 50000 µs" in reasons()
+    stored = [(record.variant, record.config) for record in store.records(Filter("enable"))]
+    assert sorted(stored) == [("kgen", '{"most_calls": 12450}'), ("torch", "{}")]
+
+    with kgen.enable("attention"):  # each shape keeps its side, in a later block too
+        decode([10, 19, 25], layers=1)
+    assert (went("torch"), went("kgen")) == ({"attention": 1}, {"attention": 2})
+
+    timings.clear(), first_calls.clear(), comparison._known.clear(), arrivals._by_place.clear()
+    monkeypatch.setenv("KGEN_MODE", "frozen")
+    with kgen.enable("attention"):
+        decode(range(10, 20), layers=1)
+    assert went("torch") == {"attention": arrivals.FEW_SHAPES} and went("kgen")
+
+
+@pytest.mark.parametrize(
+    "lengths, layers, gpu, first, is_timed",
+    [
+        ([10, 11, 12, 13] * 3, 2, 9, 50_000, False),
+        (range(10, 20), 2, 9, 900, True),
+        (range(10, 20), 6, 1005, 5200, True),
+    ],
+    ids=["a few fixed shapes", "a small saving", "many calls for each shape"],
+)
+def test_the_warm_winner_keeps_its_bucket(lengths, layers, gpu, first, is_timed, timings, first_calls):
+    timings.update(kgen=(gpu, 10), torch=(5, 10)), first_calls.update(kgen=200, torch=first)
+    with kgen.enable("attention"):
+        decode(lengths, layers)
+    assert went("torch") == {"attention": layers * len(lengths)} and not went("kgen")
+    assert len(first_calls["timed"]) == is_timed * 4 * comparison.NEW_SHAPES
+
+
+def test_new_shapes_can_also_turn_a_bucket_to_torch(timings, first_calls):
+    timings.update(kgen=(5, 10), torch=(9, 10)), first_calls.update(kgen=3000, torch=0)
+    with kgen.enable("softmax"):
+        for length in range(33, 53, 2):
+            randn(3, length).softmax(1)
+    assert (went("kgen"), went("torch")) == ({"softmax": EARLY}, {"softmax": 10 - EARLY})
+
+
+@pytest.mark.parametrize("mode", ["frozen", "strict"])
+def test_new_shapes_are_timed_only_where_tuning_is_allowed(mode, timings, first_calls):
+    timings.update(kgen=(9, 10), torch=(5, 10))
+    with kgen.enable("attention"):
+        decode([10])
+        kgen.configure(mode=mode)
+        with mock.patch.object(comparison, "recorded", wraps=comparison.recorded) as looked_up:
+            decode(range(11, 21))
+    assert went("torch") == {"attention": 22} and not first_calls["timed"] and looked_up.call_count == 2
+
+
+def test_a_failure_to_time_new_shapes_is_reported_and_spares_the_call(timings, monkeypatch):
+    timings.update(kgen=(9, 10), torch=(5, 10))
+    monkeypatch.setattr(comparison, "_on_host", timer := mock.Mock(side_effect=torch.OutOfMemoryError("no memory")))
+    with kgen.enable("attention"):
+        decode(range(10, 20))
+    assert went("torch") == {"attention": 20} and "new shapes were not compared" in reasons() and timer.call_count == 1
+
+
+def test_a_first_call_is_timed_on_strides_that_the_program_has_not_used(monkeypatch, untuned):
+    monkeypatch.setattr(comparison, "_runs", runs := mock.Mock(wraps=comparison._runs))
+    args, override = tuple(randn(3, 1, 2, 5, 16)), overrides.OVERRIDES[-1]
+    place = buckets.Place((task := buckets.task_of(override, override.convert(*args))).bucket, task.device, False)
+    assert set(comparison.time_first_call(comparison.Specimen(override, args, {}, place))) == {"kgen", "torch"}
+    assert [(one.shape, one.stride(0)) for one in runs.call_args[0][0].args] == [(args[0].shape, 176)] * 3
+
+
+@pytest.mark.parametrize("config", ["{}", "[]", '{"most_calls": "many"}', '{"most_calls": 1e999}', "?"])
+def test_a_damaged_record_of_new_shapes_turns_nothing(config):
+    assert comparison.most_calls(replace(RECORD, config=config)) == 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_keeps_its_side_when_the_bucket_turns_between_its_passes(reentrant, timings, first_calls):
+    def gradients(function):
+        torch.manual_seed(1)
+        leaves = [x[:, :, :length].clone().requires_grad_() for length in range(9, 17)]
+        return torch.autograd.backward([function(leaf).sum() for leaf in leaves]) or [leaf.grad for leaf in leaves]
+
+    def layer(x):
+        return sdpa(x, x, x, dropout_p=0.5).sin()
+
+    x = randn(1, 1, 16, 16, dtype=torch.float16)
+    timings.update(kgen=(9, 10), torch=(5, 10)), first_calls.update(kgen=200, torch=50_000)
+    with kgen.enable("attention"):
+        found = gradients(lambda x: checkpoint(layer, x, use_reentrant=reentrant))
+        assert (went("torch"), went("kgen")) == ({"attention": 2 * EARLY}, {"attention": 2 * (8 - EARLY)})
+        torch.testing.assert_close(found, gradients(layer), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["softmax", "rms_norm", "cross_entropy", "attention"])
+def test_guards_find_the_bucket_that_describing_a_new_shape_does(name, monkeypatch):
+    def reported():
+        with kgen.enable(name):
+            for n in range(17, 130):
+                for call in CALLS_OF_LENGTH[name]:
+                    call(n)
+        return kgen.report()
+
+    monkeypatch.setattr(compat, "deterministic", lambda: True)
+    with (
+        mock.patch.object(buckets, "MOST_TRACES", 0),
+        mock.patch.object(buckets, "task_of", wraps=buckets.task_of) as f,
+    ):
+        wanted = reported()
+    with mock.patch.object(buckets, "task_of", wraps=buckets.task_of) as described:
+        assert reported() == wanted and len(wanted) > 2
+    assert described.call_count < f.call_count / 3
+
+
+CALLS_OF_LENGTH = {
+    "softmax": [lambda n: randn(3, n, 5).softmax(-1), lambda n: randn(2, n).softmax(-1)],
+    "rms_norm": [lambda n: functional.rms_norm(randn(3, n, 8), [8])],
+    "cross_entropy": [lambda n: functional.cross_entropy(x := randn(3 * n, 8), x.argmax(1))],
+    "attention": [lambda n: sdpa(randn(1, 2, 1, 16), *randn(2, 1, 2, n, 16), randn(1, 1, 1, n) > 0)],
+}
+
+
+def test_shapes_that_do_not_fit_get_torchs_error_in_a_known_bucket(untuned):
+    def call(rows, labels):
+        return functional.cross_entropy(randn(rows, 8), torch.zeros(labels, dtype=torch.int64, device=DEVICE))
+
+    q = randn(1, 1, 1, 16)
+    with kgen.enable(force=True):
+        for length in 9, 10, 11:
+            call(length, length), sdpa(q, *randn(2, 1, 1, length, 16), randn(1, 1, 1, length) > 0)
+        with pytest.raises(ValueError, match="Expected input batch_size"):
+            call(12, 13)
+        with pytest.raises(RuntimeError):
+            sdpa(q, *randn(2, 1, 1, 12, 16), randn(1, 1, 1, 13) > 0)
+    assert went("kgen")["attention"] == 3 and went("torch")["attention"] == 1
+
+
+@pytest.mark.parametrize("call", ["function", "cross_entropy", "rms_norm", "layer_norm", "sdpa"])
+def test_a_repeated_signature_takes_its_own_tensors(call, untuned):
+    function, inputs = CALLS[call][0], [randn(2, 3, 8) for _ in range(4)]
+    wanted = [with_gradient(function, x) for x in inputs]
+    with kgen.enable(force=True):
+        torch.testing.assert_close([with_gradient(function, x) for x in inputs], wanted, rtol=1e-4, atol=1e-4)
+    assert went("kgen")[CALLS[call][1]] == 4
 
 
 def test_real_timings_keep_a_tiny_call_with_torch_and_the_deterministic_flag_forbids_them():
