@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kgen.autotune.operators.registry import explain as explain
     from kgen.fusion.fused import fuse as fuse
+    from kgen.integrations.patching.model import patch as patch
+    from kgen.integrations.patching.model import unpatch as unpatch
     from kgen.integrations.switch import disable as disable
     from kgen.integrations.switch import enable as enable
     from kgen.integrations.switch import report as report
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from kgen.ops.cross_entropy.op import cross_entropy as cross_entropy
     from kgen.ops.flex_attention.op import flex_attention as flex_attention
     from kgen.ops.layer_norm.op import layer_norm as layer_norm
+    from kgen.ops.linear_cross_entropy.op import linear_cross_entropy as linear_cross_entropy
     from kgen.ops.pair_attention.block import GateAttention as GateAttention
     from kgen.ops.pair_attention.block import gate_attention as gate_attention
     from kgen.ops.pair_attention.op import pair_attention as pair_attention
@@ -41,14 +44,17 @@ _MODULES = {
     "fuse": "kgen.fusion.fused",
     "gate_attention": "kgen.ops.pair_attention.block",
     "layer_norm": "kgen.ops.layer_norm.op",
+    "linear_cross_entropy": "kgen.ops.linear_cross_entropy.op",
     "log_softmax": "kgen.ops.softmax.op",
     "logsumexp": "kgen.ops.softmax.op",
     "pair_attention": "kgen.ops.pair_attention.op",
+    "patch": "kgen.integrations.patching.model",
     "quantize_float8": "kgen.ops.quantize_float8.op",
     "report": "kgen.integrations.switch",
     "rms_norm": "kgen.ops.rms_norm.op",
     "sample": "kgen.ops.sample.op",
     "softmax": "kgen.ops.softmax.op",
+    "unpatch": "kgen.integrations.patching.model",
     "varlen_attention": "kgen.ops.varlen_attention.op",
     "warmup": "kgen.serving.warming",
     "write_cache": "kgen.ops.write_cache.op",
