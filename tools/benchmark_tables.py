@@ -7,7 +7,7 @@ It replaces what a page has between `<!-- KIND OPERATOR ... -->` and `<!-- end -
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 from kgen.bench import tables
-from kgen.bench.results import Case, ModelCase, Results, Summary
+from kgen.bench.results import Case, ModelCase, Results, SetupsCase, Summary, loss_gap
 from kgen.bench.tables import Table, ratio
 
 ROOT = Path(__file__).parent.parent
@@ -44,8 +44,8 @@ def read_results(text: str) -> Results:
         return kind(**fields | ({"opt_in": read(kind, inner)} if (inner := fields.get("opt_in")) else {}))
 
     fields = json.loads(text)
-    lists = {"cases": Case, "summaries": Summary, "models": ModelCase}
-    return Results(**fields | {name: [read(kind, one) for one in fields[name]] for name, kind in lists.items()})
+    lists = {"cases": Case, "summaries": Summary, "models": ModelCase, "training": SetupsCase, "generate": SetupsCase}
+    return Results(**fields | {name: [read(kind, one) for one in fields.get(name, ())] for name, kind in lists.items()})
 
 
 def narrowed(results: Results, operators: Sequence[str]) -> Results:
@@ -90,12 +90,18 @@ def losses(results: Results) -> str:
     return markdown(Table(["operator", "case", "vs best", "best peer"], rows, ["vs best"]))
 
 
-def training(results: Results) -> str:
-    theirs, ours = results.losses.values()
+def curves(losses: Mapping[str, Sequence[float]], setup: str) -> str:
+    theirs, ours = losses.values()
     return (
         f"In {len(ours)} training steps of the Llama, the loss fell from {theirs[0]:.3f} to {theirs[-1]:.3f} on torch, "
-        f"and to {ours[-1]:.3f} with kgen forced.\nThe two curves were never more than {results.loss_gap:.2%} apart."
+        f"and to {ours[-1]:.3f} {setup}.\nThe two curves were never more than {loss_gap(losses):.2%} apart."
     )
+
+
+def measured(figures: Any, suite: str) -> Any:
+    if not figures:
+        raise click.ClickException(f"the run did not measure {suite}")
+    return figures
 
 
 KINDS: dict[str, Callable[[Results], str]] = {
@@ -104,8 +110,11 @@ KINDS: dict[str, Callable[[Results], str]] = {
     "losses": losses,
     "times": lambda results: markdown(tables.times(results.cases)),
     "peaks": lambda results: markdown(tables.peaks(results.cases)),
-    "models": lambda results: markdown(tables.models(results.models)),
-    "training": training,
+    "models": lambda results: markdown(tables.models(measured(results.models, "models"))),
+    "training": lambda results: curves(measured(results.losses, "models"), "with kgen forced"),
+    "steps": lambda results: markdown(tables.training(measured(results.training, "training"))),
+    "patched": lambda results: curves(measured(results.patched_losses, "training"), "after `kgen.patch`"),
+    "generate": lambda results: markdown(tables.generate(measured(results.generate, "generate"))),
 }
 
 

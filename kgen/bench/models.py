@@ -1,7 +1,5 @@
 """Times whole steps of Hugging Face models, built from their configs with random weights, with and without kgen."""
 
-import random
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -14,8 +12,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import kgen
+from kgen.bench.architectures import LLAMA, TINY, TOKENS, built, language_model, tokens_for
 from kgen.bench.results import ModelCase
 from kgen.bench.sample import by_sorting
+from kgen.bench.setups import seconds, taking_turns
 from kgen.runtime.compat import INTERPRETING
 from kgen.runtime.device import default_device
 
@@ -23,36 +23,15 @@ Step = Callable[[], object]
 Case = tuple[Any, Callable[[bool], Step]]
 """The model if there is one, and a function that makes a step. That is told whether kgen is on."""
 
-# Llama 3.2 1B.
-LLAMA: dict[str, Any] = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
 VIT: dict[str, Any] = {"num_labels": 1000}  # ViT-B/16 is the default
-TOKENS, IMAGES, TRAINING_STEPS, ROUNDS, SECONDS_A_TURN = 2048, 128, 50, 15, 0.04
+IMAGES, TRAINING_STEPS, ROUNDS, SECONDS_A_TURN = 128, 50, 15, 0.04
 if INTERPRETING:
-    _TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    LLAMA |= _TINY | {"vocab_size": 64, "num_key_value_heads": 1}
-    VIT |= _TINY | {"image_size": 32, "num_labels": 4}
-    TOKENS, IMAGES, TRAINING_STEPS, ROUNDS, SECONDS_A_TURN = 4, 1, 2, 1, 0
-
-
-def _built(kind: Any, config: Any) -> Any:
-    torch.manual_seed(0)
-    with default_device():
-        return kind.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
-
-
-def _llama() -> Any:
-    return _built(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**LLAMA))
-
-
-def _tokens(sequences: int, length: int = TOKENS) -> Tensor:
-    """By Zipf's law, and each said twice, so that there is something to learn."""
-    shares = torch.rand(sequences, length // 2, device=default_device())
-    return (LLAMA["vocab_size"] ** shares - 1).long().repeat_interleave(2, 1)
+    VIT |= TINY | {"image_size": 32, "num_labels": 4}
+    IMAGES, TRAINING_STEPS, ROUNDS, SECONDS_A_TURN = 1, 2, 1, 0
 
 
 def _prefill() -> Case:
-    model, tokens = _llama().eval(), _tokens(4)
+    tokens = tokens_for(model := language_model(LLAMA).eval(), 4)
     return model, lambda is_on: torch.no_grad()(partial(model, tokens, use_cache=False, logits_to_keep=1))
 
 
@@ -61,7 +40,7 @@ def _decoding(sample: Callable[..., Tensor]) -> Case:
 
     `sample` takes the place of sorting when kgen is on.
     """
-    model, prompt = _llama().eval(), _tokens(8, TOKENS - 2)
+    prompt = tokens_for(model := language_model(LLAMA).eval(), 8, TOKENS - 2)
     cache, token = transformers.StaticCache(model.config, max_cache_len=TOKENS), prompt[:, -1:].clone()
     with torch.no_grad():
         model(prompt, past_key_values=cache, logits_to_keep=1)
@@ -97,12 +76,12 @@ def _trainer(model: Any) -> Callable[..., Tensor]:
 
 
 def _training() -> Case:
-    train, tokens = _trainer(model := _llama()), _tokens(2)
+    train, tokens = _trainer(model := language_model(LLAMA)), tokens_for(model, 2)
     return model, lambda is_on: partial(train, input_ids=tokens, labels=tokens, use_cache=False)
 
 
 def _vit(training: bool) -> Case:
-    model = _built(transformers.AutoModelForImageClassification, config := transformers.ViTConfig(**VIT)).eval()
+    model = built(transformers.AutoModelForImageClassification, config := transformers.ViTConfig(**VIT)).eval()
     side: Any = config.image_size
     images = torch.randn(IMAGES, 3, side, side, dtype=torch.bfloat16, device=default_device())
     labels = torch.randint(VIT["num_labels"], [IMAGES], device=images.device)
@@ -151,35 +130,32 @@ def measure(name: str, build: Callable[[], Case]) -> ModelCase:
             steps[setup] = make_step(setup != "torch")
             steps[setup]()
             routes[setup] = kgen.report()
-    repeats = 1 + int(SECONDS_A_TURN / _seconds(steps["torch"], 1))
+    repeats = 1 + int(SECONDS_A_TURN / _warm_seconds(steps["torch"], 1))
     timings: dict[str, list[float]] = {setup: [] for setup in setups}
-    for turn in range(ROUNDS):
-        for setup in random.Random(turn).sample(list(setups), len(setups)):
-            with setups[setup]():
-                timings[setup].append(_seconds(steps[setup], repeats) * 1e3)
+    for setup in taking_turns(setups, ROUNDS):
+        with setups[setup]():
+            timings[setup].append(_warm_seconds(steps[setup], repeats) * 1e3)
     taken, left = (
         sorted({route.operator for route in routes["enable()"] if route.side == side}) for side in ("kgen", "torch")
     )
     return ModelCase(name, {setup: median(samples) for setup, samples in timings.items()}, taken, left)
 
 
-def _seconds(step: Step, repeats: int) -> float:
-    device = torch.get_device_module(default_device())
+def _warm_seconds(step: Step, repeats: int) -> float:
     step()
-    device.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    device.synchronize()
-    return (time.perf_counter() - start) / repeats
+    return seconds(step, repeats)
+
+
+def loss_curve(change: Callable[[Any], object] = lambda model: None) -> list[float]:
+    """Of the Llama's training steps, always from the same weights and on the same batches."""
+    model = language_model(LLAMA)
+    batches = [tokens_for(model, 2) for _ in range(TRAINING_STEPS)]
+    change(model)
+    train = _trainer(model)
+    return torch.stack([train(input_ids=batch, labels=batch, use_cache=False) for batch in batches]).tolist()
 
 
 def loss_curves() -> dict[str, list[float]]:
-    def curve() -> list[float]:
-        train = _trainer(_llama())
-        batches = [_tokens(2) for _ in range(TRAINING_STEPS)]
-        return torch.stack([train(input_ids=batch, labels=batch, use_cache=False) for batch in batches]).tolist()
-
-    plain = curve()
+    plain = loss_curve()
     with kgen.enable(force=True):
-        return {"torch": plain, "kgen": curve()}
+        return {"torch": plain, "kgen": loss_curve()}

@@ -1,11 +1,13 @@
 """A benchmark's results, and the ratios drawn from them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 
 LARGE_BYTES = 32 << 20
 """From here on, a call is bound by memory and not by the launch."""
+PATCHED = "kgen.patch"
+"""The name of the setup that `kgen.patch` makes."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,28 @@ class ModelCase:
 
 
 @dataclass(frozen=True)
+class SetupsCase:
+    """One task of a model, on torch and in setups that should make it faster. Each field is by setup."""
+
+    name: str
+    milliseconds: dict[str, float] = field(default_factory=dict)
+    """By the clock, for a training step or a generated token."""
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    """Beyond the weights, in training."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """Why a setup has no time: absent, out of memory, wrong or failed."""
+    errors: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Of the results that were checked, relative to the size of torch's."""
+    reports: dict[str, str] = field(default_factory=dict)
+    """What kgen says that it replaced."""
+
+
+def loss_gap(curves: Mapping[str, Sequence[float]]) -> float:
+    """The largest relative difference between torch's curve and the other."""
+    return max(abs(ours / theirs - 1) for theirs, ours in zip(*curves.values(), strict=True))
+
+
+@dataclass(frozen=True)
 class Results:
     gpu: str
     versions: dict[str, str]
@@ -121,11 +145,10 @@ class Results:
     """Of the same training steps, on torch and forced to kgen."""
     seed: int | None = None
     """That the cases were drawn from, if they were."""
-
-    @property
-    def loss_gap(self) -> float:
-        """The largest relative difference between the two curves."""
-        return max(abs(ours / theirs - 1) for theirs, ours in zip(*self.losses.values(), strict=True))
+    training: list[SetupsCase] = field(default_factory=list)
+    patched_losses: dict[str, list[float]] = field(default_factory=dict)
+    """Of the same training steps, on torch and after `kgen.patch`."""
+    generate: list[SetupsCase] = field(default_factory=list)
 
     def cases_of(self, summary: Summary) -> list[Case]:
         return [case for case in self.cases if (case.operator, case.topic) == (summary.operator, summary.topic)]

@@ -1,7 +1,7 @@
 """Runs a benchmark: compiles on all cores, and then measures on a quiet GPU."""
 
 import importlib.metadata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from kgen.bench import (
 )
 from kgen.bench.benchmark import Benchmark, default_benchmark
 from kgen.bench.measure import host_times, measure
-from kgen.bench.results import Results, summarise
+from kgen.bench.results import PATCHED, Results, summarise
 from kgen.fusion.operator import FusedOperator
 from kgen.runtime.compat import INTERPRETING
 from kgen.runtime.device import default_device, identify
@@ -47,7 +47,8 @@ def benchmark_of(operator: Operator) -> Benchmark:
     return BENCHMARKS.get(operator.name) or default_benchmark(operator)
 
 
-def run_benchmark(jobs: Sequence[Job], track: Track, *, with_models: bool = False) -> Results:
+def run_benchmark(jobs: Sequence[Job], track: Track, *, suites: Collection[str] = ()) -> Results:
+    """`suites` names the benchmarks of whole models to run too."""
     operators = dict.fromkeys(job.operator for job in jobs)
     host_jobs = [Job(one, work) for one in operators if not INTERPRETING and (work := benchmark_of(one).host_workload)]
     opted_in = filter(None, (benchmark_of(job.operator).opted_in(job) for job in jobs))
@@ -77,14 +78,20 @@ def run_benchmark(jobs: Sequence[Job], track: Track, *, with_models: bool = Fals
         summaries=summarise(cases),
         host_microseconds={job.operator.name: host_times(job, benchmark_of(job.operator)) for job in host_jobs},
     )
-    if not with_models:
+    if not suites:
         return report
-    from kgen.bench import models
+    from kgen.bench import generation, models, training
 
-    with_steps = [models.measure(*case) for case in track(models.CASES.items(), len(models.CASES), "Running models")]
-    return replace(
-        report, versions=_versions([*packages, "transformers"]), models=with_steps, losses=models.loss_curves()
-    )
+    if "generate" in suites:  # first, so that no other model has run its lengths
+        report = replace(report, generate=generation.measure())
+    if "models" in suites:
+        timed = [models.measure(*case) for case in track(models.CASES.items(), len(models.CASES), "Running models")]
+        report = replace(report, models=timed, losses=models.loss_curves())
+    if "training" in suites:
+        trained = [training.measure(name) for name in track(training.MODELS, len(training.MODELS), "Training models")]
+        curves = {} if PATCHED in trained[0].notes else training.loss_curves()
+        report = replace(report, training=trained, patched_losses=curves)
+    return replace(report, versions=_versions([*packages, "transformers", *["liger_kernel"] * ("training" in suites)]))
 
 
 def _versions(packages: Iterable[str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kgen.bench.results import Case, ModelCase, limit_names
+from kgen.bench.results import PATCHED, Case, ModelCase, SetupsCase, limit_names
 
 
 class Table(NamedTuple):
@@ -65,3 +65,46 @@ def models(cases: Sequence[ModelCase]) -> Table:
         for case in cases
     ]
     return Table(["case", *setups, "enable() took", "and left"], rows, setups)
+
+
+def training(cases: Sequence[SetupsCase]) -> Table:
+    """Milliseconds of a step with its peak MiB in brackets, and the patched model's speed beside each other setup."""
+
+    def cell(case: SetupsCase, setup: str) -> str:
+        peak = case.peak_bytes.get(setup)
+        return _time_or_note(case, setup) + (f" ({peak / 2**20:,.0f})" if peak else "")
+
+    setups = _setups(cases)
+    others = [setup for setup in setups if setup != PATCHED]
+    rows = [
+        (case.name, *(cell(case, setup) for setup in setups), *(_speed(case, PATCHED, other) for other in others))
+        for case in cases
+    ]
+    numeric = [*setups, *(f"vs {other}" for other in others)]
+    return Table(["model", *numeric], rows, numeric)
+
+
+def generate(cases: Sequence[SetupsCase]) -> Table:
+    """Milliseconds of a token, with each setup's speed beside torch in brackets."""
+
+    def cell(case: SetupsCase, setup: str) -> str:
+        speed = _speed(case, setup, "torch") if setup != "torch" else ""
+        return _time_or_note(case, setup) + (f" ({speed})" if speed else "")
+
+    setups = _setups(cases)
+    return Table(["case", *setups], [(case.name, *(cell(case, one) for one in setups)) for case in cases], setups)
+
+
+def _setups(cases: Sequence[SetupsCase]) -> list[str]:
+    names = dict.fromkeys(setup for case in cases for setup in (*case.milliseconds, *case.notes))
+    return sorted(names, key=lambda setup: setup == PATCHED)
+
+
+def _time_or_note(case: SetupsCase, setup: str) -> str:
+    time = case.milliseconds.get(setup)
+    return case.notes.get(setup, "").partition(":")[0] if time is None else f"{time:.1f}"
+
+
+def _speed(case: SetupsCase, setup: str, beside: str) -> str:
+    times = case.milliseconds
+    return ratio(times[beside] / times[setup]) if {setup, beside} <= times.keys() else ""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kgen.bench import tables
-from kgen.bench.results import Results, Summary
+from kgen.bench.results import PATCHED, Results, SetupsCase, Summary, loss_gap
 from kgen.cache.files import is_database
 from kgen.cache.location import cache_path
 from kgen.cli.jobs import INTERPRETER_NOTICE, import_option, is_small, make_jobs, prepare, random_jobs
@@ -21,7 +21,7 @@ from kgen.cli.output import print_json, print_table, track, warn
 if TYPE_CHECKING:
     from kgen.autotune import Operator, Workload
 
-MODELS, FUSE = "models", "fuse"
+SUITES, FUSE = ("models", "training", "generate"), "fuse"
 FUSED_FUNCTIONS = "kgen.bench.functions"
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 MOST_DRAWN = 10_000
@@ -57,7 +57,8 @@ def bench(
     """Time kgen, each installed peer and the hardware's limit.
 
     Every result is checked first. What is not tuned yet is tuned. The OP `models` times whole models with and
-    without kgen.enable(), and `fuse` a sample of fused functions. With no OP, all are measured.
+    without kgen.enable(), `training` and `generate` time kgen.patch() too, and `fuse` times a sample of fused
+    functions. With no OP, all are measured.
 
     \b
       kgen bench softmax --plot softmax.png
@@ -71,21 +72,21 @@ def bench(
     with_fused = not count and (FUSE in operators or not (operators or imports or shapes))
     interpreting = prepare([*imports, *[FUSED_FUNCTIONS] * with_fused])
     if count:
-        seed, with_models = seed or 0, False
+        seed, suites = seed or 0, list[str]()
         jobs = random_jobs(operators, count, seed, dtypes, interpreting)
         if imports:
             warn("--random draws only for built-in operators, so --import adds none")
     else:
-        names = [name for name in operators if name not in (MODELS, FUSE)]
+        names = [name for name in operators if name not in (*SUITES, FUSE)]
         names += _fused_names() if FUSE in operators else []
-        with_models = _wants_models(operators, bool(shapes or dtypes or options or dim is not None), interpreting)
+        suites = _suites(operators, bool(shapes or dtypes or options or dim is not None), interpreting)
         jobs = make_jobs(names, shapes, dim, dtypes, options, interpreting, _cases) if names or not operators else []
     if plot and not jobs:
-        warn(f"--plot draws operators and not `models`, so {plot} will not be written")
+        warn(f"--plot draws operators and not whole models, so {plot} will not be written")
     from kgen.bench.run import run_benchmark
 
     with redirect_stdout(sys.stderr):  # peers print
-        report = replace(run_benchmark(jobs, track, with_models=with_models), seed=seed)
+        report = replace(run_benchmark(jobs, track, suites=suites), seed=seed)
     if as_json:
         print_json(asdict(report))
     else:
@@ -96,6 +97,9 @@ def bench(
         from kgen.bench.plot import draw
 
         draw(report, plot)
+    for case in *report.training, *report.generate:
+        if ours := [setup for setup in case.notes if setup in (PATCHED, "enable()")]:
+            raise click.ClickException(f"{ours[0]} on {case.name}: {case.notes[ours[0]]}")
 
 
 def _fused_names() -> list[str]:
@@ -105,13 +109,14 @@ def _fused_names() -> list[str]:
     return [name for name, operator in operators().items() if isinstance(operator, FusedOperator)]
 
 
-def _wants_models(operators: Sequence[str], is_narrowed: bool, interpreting: bool) -> bool:
+def _suites(operators: Sequence[str], is_narrowed: bool, interpreting: bool) -> list[str]:
     has_transformers = importlib.util.find_spec("transformers") is not None
-    if MODELS in operators and not has_transformers:
-        raise click.UsageError("`models` needs transformers: pip install transformers")
-    if MODELS in operators and is_narrowed:
-        raise click.UsageError("`models` have their own shapes and dtypes")
-    return MODELS in operators or (has_transformers and not (operators or is_narrowed or interpreting))
+    named = [suite for suite in SUITES if suite in operators]
+    if named and not has_transformers:
+        raise click.UsageError(f"`{named[0]}` needs transformers: pip install transformers")
+    if named and is_narrowed:
+        raise click.UsageError(f"the models of `{named[0]}` have their own shapes and dtypes")
+    return [*SUITES] if has_transformers and not (operators or is_narrowed or interpreting) else named
 
 
 def _check_random(count: int | None, seed: int | None, others: Mapping[str, object]) -> None:
@@ -150,21 +155,38 @@ def print_report(report: Results) -> None:
         if (peaks := tables.peaks(report.cases_of(summary))).rows:
             print_table(*peaks)
     if report.models:
-        _print_models(report)
+        click.echo("\nModels: ms a step on torch, and each setup's speed beside that")
+        print_table(*tables.models(report.models))
+        _print_losses(report.losses)
+    if report.training:
+        click.echo(f"\nTraining: ms for forward and backward (peak MiB beyond the weights), and {PATCHED}'s speed")
+        print_table(*tables.training(report.training))
+        _print_notes(report.training)
+        if report.patched_losses:
+            _print_losses(report.patched_losses)
+    if report.generate:
+        click.echo("\nEager generate with a growing cache: ms a token (speed beside torch)")
+        print_table(*tables.generate(report.generate))
+        _print_notes(report.generate)
     if report.host_microseconds:
         click.echo("\nHost µs per call")
     for operator, host in report.host_microseconds.items():
         click.echo(f"{operator}: " + ", ".join(f"{name} {time:.1f}" for name, time in host.items()))
 
 
-def _print_models(report: Results) -> None:
-    click.echo("\nModels: ms a step on torch, and each setup's speed beside that")
-    print_table(*tables.models(report.models))
-    theirs, ours = report.losses.values()
+def _print_losses(curves: Mapping[str, Sequence[float]]) -> None:
+    (_, theirs), (setup, ours) = curves.items()
     click.echo(
         f"In {len(ours)} training steps the loss went from {theirs[0]:.3f} to {theirs[-1]:.3f} on torch, "
-        f"and from {ours[0]:.3f} to {ours[-1]:.3f} on kgen; they were never more than {report.loss_gap:.2%} apart"
+        f"and from {ours[0]:.3f} to {ours[-1]:.3f} on {setup}; they were never more than {loss_gap(curves):.2%} apart"
     )
+
+
+def _print_notes(cases: Sequence[SetupsCase]) -> None:
+    for case in cases:
+        for setup, note in case.notes.items():
+            if ":" in note:
+                click.echo(f"{setup} on {case.name}: {note}")
 
 
 def _print_cases(report: Results, summary: Summary) -> None:
