@@ -23,7 +23,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # some configs would download a backbone's
 import torch
 import transformers
 
-from tools.transformers_sweep import comparison, models
+from tools.transformers_sweep import comparison, models, patched
 
 Result = dict[str, Any]
 
@@ -34,6 +34,7 @@ def main() -> int:
     parser.add_argument("model_types", nargs="*", help="run these, even if they have a result")
     parser.add_argument("--again", nargs="+", default=[], metavar="VERDICT", help="also run those with these verdicts")
     parser.add_argument("--baseline", help="a file with another register(), such as an earlier release's, to run too")
+    parser.add_argument("--patch", action="store_true", help='check kgen.patch, and not attn_implementation="kgen"')
     parser.add_argument("--seconds", type=float, default=60, help="the time that one architecture may take")
     parser.add_argument("--gigabytes", type=int, default=4, help="the memory that one architecture may take")
     options = parser.parse_intermixed_args()
@@ -57,6 +58,7 @@ def prepare_to_fork() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     for module in (
+        "kgen.integrations.patching.model",
         "kgen.integrations.switch",
         "transformers.generation.utils",
         "transformers.models.llama.modeling_llama",
@@ -100,7 +102,7 @@ def work(name: str, options: argparse.Namespace, writer: Connection) -> None:
     except Exception as error:
         return writer.send({"verdict": "unbuilt", "cause": comparison.described(error)})
     writer.send({"verdict": "wrong", "cause": "eager ran, and then the process hung or died"})
-    return writer.send(comparison.judge(subject, options.baseline))
+    return writer.send(patched.judge(subject) if options.patch else comparison.judge(subject, options.baseline))
 
 
 def summarise(results: dict[str, Result]) -> None:
@@ -116,6 +118,8 @@ def summarise(results: dict[str, Result]) -> None:
     for heading, field in ("layers not reached", "unreached"), ("right only in the baseline", "lost"):
         names = [name for name, result in sorted(results.items()) if result.get(field)]
         print(f"with {heading}: {len(names)}", *names)
+    if patches := [result["parts"] for result in results.values() if "parts" in result]:
+        print(patched.table(patches))
 
 
 if __name__ == "__main__":

@@ -153,9 +153,11 @@ def _arguments(operator: Operator, seed: int = 0) -> list[Any]:
 
 def _differentiable(operator: DefinedOperator, args: Sequence[Any]) -> list[int]:
     is_float = [isinstance(value, Tensor) and value.is_floating_point() for value in args]
-    return [
-        place for place in range(len(args)) if operator.has_rule and is_float[place] and place not in operator.written
+    fixed = [
+        place for place, name in enumerate(operator.parameters.names) if name in operator.definition.nondifferentiable
     ]
+    places = (place for place in range(len(args)) if place not in (*operator.written, *fixed))
+    return [place for place in places if operator.has_rule and is_float[place]]
 
 
 def _copies(args: Sequence[Any], leaves: Sequence[int] = ()) -> list[Any]:

@@ -244,7 +244,8 @@ def _check_definition(name: str, definition: Any) -> None:
     tensors = [parameter.name for parameter in parameters.each if Tensor in parameter.kinds]
     if not tensors:
         raise TypeError(f"{title} needs an argument that is annotated as a Tensor")
-    for attribute, known in ("writes", tensors), ("nondifferentiable", definition.returns), ("returns", None):
+    every_tensor = [*definition.returns, *tensors]
+    for attribute, known in ("writes", tensors), ("nondifferentiable", every_tensor), ("returns", None):
         if isinstance(names := getattr(definition, attribute), str):
             raise TypeError(f"{title}.{attribute} is a list of names: write [{names!r}]")
         if unknown := [name for name in names if known is not None and name not in known]:

@@ -31,7 +31,7 @@ class Definition:
     returns: ClassVar[Sequence[str]] = ("out",)
     """The names of the outputs."""
     nondifferentiable: ClassVar[Collection[str]] = ()
-    """Outputs that have no gradient."""
+    """Outputs that have no gradient, and arguments that `backward` gives none."""
     writes: ClassVar[Sequence[str]] = ()
     """Arguments that the kernels change in place."""
     workloads: ClassVar[Sequence[Workload]] = ()

@@ -45,7 +45,8 @@ def install() -> None:
             if (implementation := choose(model, *args, **kwargs)) == "kgen":
                 with _lock:
                     _refuse_in_tables(model)
-                    _watch(model)
+                    _watched_configs.add(type(model.config))
+                    _watch(type(model))
             return implementation
 
         choose_and_prepare.tells_kgen = True  # type: ignore[attr-defined]
@@ -77,10 +78,17 @@ def _refuse(layer: str, config: Any = None, *args: Any, **kwargs: Any) -> None:
     raise refusal(f"{model_type} ({layer})" if model_type else layer, cause)
 
 
-def _watch(model: Any) -> None:
+def watch_class(kind: type) -> None:
+    """For a model that comes out of a pickle, and so never asks for "kgen"."""
+    if issubclass(kind, PreTrainedModel):
+        with _lock:
+            _watched_configs.update(filter(None, [kind.config_class]))
+            _watch(kind)
+
+
+def _watch(kind: type) -> None:
     """Wraps the class's `forward`, since a hook would miss `model.forward(...)`, which PEFT calls."""
-    _watched_configs.add(type(model.config))
-    owner: Any = next(base for base in type(model).__mro__ if "forward" in vars(base))
+    owner: Any = next(base for base in kind.__mro__ if "forward" in vars(base))
     forward = vars(owner)["forward"]
     if owner is torch.nn.Module or forward in _wrappers or not inspect.isfunction(forward):
         return
