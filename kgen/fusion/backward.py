@@ -15,8 +15,8 @@ from kgen.runtime.source import digest
 
 class Backward(NamedTuple):
     graph: Graph
-    of: list[str]
-    """The inputs whose gradients it gives."""
+    of: dict[str, int]
+    """For each input that has a gradient, its place among the outputs."""
 
 
 class Training:
@@ -63,7 +63,12 @@ class Training:
 
     def _derived(self, used: Sequence[int]) -> Backward:
         seeds = {self.graph.outputs[place]: self.seeds[place] for place in used}
-        return Backward(*gradient.backward_of(self.graph, self._wanted, seeds))
+        graph, inputs = gradient.backward_of(self.graph, self._wanted, seeds)
+        # The terms of a sum, as of a residual and what is added to it, share one gradient.
+        kinds = [(one.node, one.dtype, one.axes) for one in graph.outputs]
+        distinct = [*dict.fromkeys(kinds)]
+        outputs = tuple(graph.outputs[kinds.index(kind)] for kind in distinct)
+        return Backward(replace(graph, outputs=outputs), dict(zip(inputs, map(distinct.index, kinds), strict=True)))
 
 
 def _as_own_case(graph: Graph) -> Graph:

@@ -66,9 +66,8 @@ class Rule(Derivative):
         for place in used:
             known[training.seeds[place].name] = self._seed(place, grads[place])
         graph, of = training.backward(used, with_statistics=not torch.is_grad_enabled())
-        results = self._backward.run((graph.text, *[known[one.name] for one in graph.inputs]))
-        found = dict(zip(of, as_tuple(results)))  # noqa: B905
-        return None, *[found.get(one.name) for one in training.graph.inputs]
+        results = as_tuple(self._backward.run((graph.text, *[known[one.name] for one in graph.inputs])))
+        return None, *[results[of[one.name]] if one.name in of else None for one in training.graph.inputs]
 
     def _seed(self, place: int, grad: Tensor) -> Tensor:
         if repeats := self._training.repeats[place]:

@@ -356,3 +356,16 @@ def test_every_entry_of_the_table_is_a_name_of_torchs():
 def test_without_kernels_cpu_tensors_get_the_graph_in_torch():
     with mock.patch("kgen.runtime.device.INTERPRETING", False):
         assert_same(kgen.fuse(kl), torch.randn(3, 9), torch.randn(3, 9))
+
+
+def test_the_terms_of_a_sum_share_one_gradient():
+    def function(a, b, wide):
+        return (a + b + wide).softmax(-1)
+
+    tensors = randn(3, 40, dtype=torch.float16), randn(3, 40, dtype=torch.float16), randn(3, 40)
+    found, wanted = with_gradients(kgen.fuse(function), *tensors), with_gradients(function, *tensors)
+    torch.testing.assert_close(found, wanted, rtol=1e-2, atol=1e-3)
+    assert found[1].data_ptr() == found[2].data_ptr()
+    leaves = [one.requires_grad_() for one in tensors]
+    kgen.fuse(function)(*leaves)[0, 0].backward()
+    assert leaves[0].grad.data_ptr() != leaves[1].grad.data_ptr()
