@@ -20,7 +20,7 @@ from kgen.primitives.tiles import tag
 from kgen.strides import broadcast_strides, ceil_div, contiguous_strides
 from kgen.templates.kernels import kernel_of
 
-TILE, CHECKED_TOKENS = 4096, 64
+TILE, CHECKED_TOKENS = 2048, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,8 @@ def _tuned(dtype: torch.dtype, width: int) -> Any:
 
 
 def _kernels(problem: Rotating) -> list[Any]:
-    return [_tuned(problem.dtype, padded(problem.arguments["SIZE"]))]
+    """A thread takes a whole vector of each half of the pairs, unless the copied columns would then be too many."""
+    return [_tuned(problem.dtype, max(2 * padded(problem.arguments["PAIRS"]), padded(problem.arguments["SIZE"]) // 2))]
 
 
 def _launch(problem: Rotating, kernel: Any) -> None:
