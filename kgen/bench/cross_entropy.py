@@ -24,10 +24,10 @@ CHECKED_ELEMENTS = 1 << 20
 
 def _timed(make: Callable[..., Loss | None], *args: Any) -> Run | None:
     """A backward case ends with dy and the totals. It is a mean unless dy differs by row."""
-    x, target, weight, ignore_index, reduction, dtype = args
+    x, target, weight, ignore_index, reduction, dtype, smoothing = args
     if not (is_forward := isinstance(reduction, str)):
         reduction, dtype = "none" if any(broadcast_strides(buffer_of(args[4]))) else "mean", args[4].dtype
-    if (loss := make(x, weight, ignore_index, reduction, dtype)) is None:
+    if (loss := make(x, weight, ignore_index, reduction, dtype, smoothing)) is None:
         return None
     # Liger writes the gradient over the logits.
     leaf = (x.clone() if make is _liger else x.detach()).requires_grad_(not is_forward)
@@ -37,16 +37,20 @@ def _timed(make: Callable[..., Loss | None], *args: Any) -> Run | None:
     return lambda: (out := loss(leaf, target, weight), *torch.autograd.grad(out, leaf, dy))
 
 
-def _kgen(x: Tensor, weight: Any, ignore_index: int, reduction: str, dtype: torch.dtype) -> Loss:
-    return partial(kgen.cross_entropy, ignore_index=ignore_index, reduction=reduction, dtype=dtype)
+def _kgen(x: Tensor, weight: Any, ignore_index: int, reduction: str, dtype: torch.dtype, smoothing: float) -> Loss:
+    return partial(
+        kgen.cross_entropy, ignore_index=ignore_index, reduction=reduction, dtype=dtype, label_smoothing=smoothing
+    )
 
 
-def _torch(x: Tensor, weight: Any, ignore_index: int, reduction: str, dtype: torch.dtype) -> Loss:
+def _torch(x: Tensor, weight: Any, ignore_index: int, reduction: str, dtype: torch.dtype, smoothing: float) -> Loss:
     wide = torch.promote_types(x.dtype, dtype)
 
     def loss(x: Tensor, target: Tensor, weight: Any) -> Tensor:
         weight = None if weight is None else weight.to(wide)
-        return cross_entropy(x.to(wide), target, weight, ignore_index=ignore_index, reduction=reduction)
+        return cross_entropy(
+            x.to(wide), target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=smoothing
+        )
 
     return loss
 
@@ -55,11 +59,13 @@ def _compiled(x: Tensor, *options: Any) -> Loss | None:
     return compiled(_torch(x, *options), x, *options) if x.is_cuda else None
 
 
-def _liger(x: Tensor, weight: Any, ignore_index: int, reduction: str, dtype: torch.dtype) -> Loss | None:
+def _liger(
+    x: Tensor, weight: Any, ignore_index: int, reduction: str, dtype: torch.dtype, smoothing: float
+) -> Loss | None:
     if not x.is_cuda or x.ndim != 2 or dtype != x.dtype:
         return None
     apply = importlib.import_module("liger_kernel.ops.cross_entropy").LigerCrossEntropyFunction.apply
-    return lambda x, target, weight: apply(x, target, weight, ignore_index, 0.0, 0.0, reduction)[0]
+    return lambda x, target, weight: apply(x, target, weight, ignore_index, 0.0, smoothing, reduction)[0]
 
 
 def _limit(x: Tensor, target: Tensor, *options: Any) -> tuple[str, Run]:

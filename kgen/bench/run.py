@@ -17,6 +17,7 @@ from kgen.bench import (
     cross_entropy,
     flex_attention,
     fused,
+    linear_cross_entropy,
     pair_attention,
     quantize_float8,
     rms_norm,
@@ -32,7 +33,7 @@ from kgen.runtime.compat import INTERPRETING
 from kgen.runtime.device import default_device, identify
 
 _ATTENTIONS = attention, varlen_attention, flex_attention, pair_attention
-_FAMILIES = softmax, cross_entropy, *_ATTENTIONS, rms_norm, quantize_float8, sample
+_FAMILIES = softmax, cross_entropy, linear_cross_entropy, *_ATTENTIONS, rms_norm, quantize_float8, sample
 BENCHMARKS = {name: benchmark for family in _FAMILIES for name, benchmark in family.BENCHMARKS.items()}
 # What a warming process may take: its CUDA context, and several tensors of the largest input's size.
 CONTEXT_BYTES, TENSORS_PER_PROCESS = 1 << 30, 3

@@ -1,8 +1,9 @@
 # Rendered from kgen/templates/linear_cross_entropy.py.jinja by `kgen generate`. Do not edit.
 """The kernels around the matrix products of a linear cross-entropy, for bfloat16 logits.
 
-A row kernel takes a chunk of logits, [tokens, pitch], whose first token is `start`. Columns from `classes` on are
-padding. With score = softcap * tanh((logit + bias) * scale / softcap), e for `label_smoothing` and w for `weight`:
+A row kernel takes a chunk of logits, [tokens, pitch], whose first token is `start`. If it is RAGGED, the columns from
+`classes` on hold -inf. With score = softcap * tanh((logit + bias) * scale / softcap), e for `label_smoothing` and w for
+`weight`:
 
     loss = (1 - e) w[label] (lse - score[label]) + e mean(w (lse - score)) + z_loss lse^2
     dscore = softmax(score) ((1 - e) w[label] + e mean(w) + 2 z_loss lse) - e w / classes - (1 - e) w[label] one_hot
@@ -28,6 +29,15 @@ COUNTS = ["classes", "start", "tokens", "target_stride", "ignore_index", "dy_str
 STRIDED = ["target", "dy"]
 # The places in `survey`.
 BOOST, MEAN_WEIGHT, DIVISOR = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+class Tile(NamedTuple):
+    first: Any
+    lanes: Any
+    """Its columns, counted from `first`. The two are added to a pointer in turn, so that a thread keeps one address."""
+    live: Any
+    """Up to the pitch, so that all accesses are 16 bytes wide."""
+    is_class: Any
 
 
 class Token(NamedTuple):
@@ -90,10 +100,16 @@ def linear_cross_entropy_survey_bf16(
 
 
 @triton.jit
-def scores_of(logits, columns, live, bias, scale, softcap):
-    scores = logits.to(tl.float32)
+def tile_at(first, pitch, classes, RAGGED: tl.constexpr, TILE: tl.constexpr):
+    lanes = tl.arange(0, TILE)[None, :]
+    return Tile(first, lanes, lanes < pitch - first, lanes < (classes if RAGGED else pitch) - first)
+
+
+@triton.jit
+def scores_of(row, first, lanes, live, bias, scale, softcap, EVICT: tl.constexpr):
+    scores = tl.load(row + first + lanes, live, -float("inf"), eviction_policy=EVICT).to(tl.float32)
     if bias is not None:
-        scores += tl.load(bias + columns, live, 0.0).to(tl.float32)
+        scores += tl.load(bias + first + lanes, live, 0.0).to(tl.float32)
     if scale is not None:
         scores *= scale
     if softcap is not None:
@@ -102,12 +118,10 @@ def scores_of(logits, columns, live, bias, scale, softcap):
 
 
 @triton.jit
-def read(row, columns, pitch, classes, bias, scale, softcap, RAGGED: tl.constexpr, EVICT: tl.constexpr):
-    """A tile of scores, with -inf past the classes. Loads go up to the pitch, so they are all 16 bytes wide."""
-    logits = tl.load(row + columns, columns < pitch, -float("inf"), eviction_policy=EVICT)
-    scores = scores_of(logits, columns, columns < pitch, bias, scale, softcap)
-    if RAGGED or scale is not None or softcap is not None:
-        scores = tl.where(columns < (classes if RAGGED else pitch), scores, -float("inf"))
+def read(row, tile, bias, scale, softcap, EVICT: tl.constexpr):
+    scores = scores_of(row, tile.first, tile.lanes, tile.live, bias, scale, softcap, EVICT)
+    if scale is not None or softcap is not None:  # they spoil the padding
+        scores = tl.where(tile.is_class, scores, -float("inf"))
     return scores
 
 
@@ -120,8 +134,7 @@ def token_of(
     label = tl.load(target + index * target_stride)
     is_kept = (label != ignore_index) & (label >= 0) & (label < classes)
     label = tl.where(is_kept, label, 0).to(tl.int32)
-    is_own = (label >= first) & (label < end)
-    score = scores_of(tl.load(row + label, is_own, 0.0), label, is_own, bias, scale, softcap)
+    score = scores_of(row, label, 0, (label >= first) & (label < end), bias, scale, softcap, "")
     incoming = tl.load(survey + BOOST)
     if dy is not None:
         incoming *= tl.load(dy + index * dy_stride)
@@ -130,17 +143,17 @@ def token_of(
 
 
 @triton.jit
-def weights_of(columns, pitch, classes, weight):
+def weights_of(tile, weight):
     """0 past the classes."""
-    return (columns < classes).to(tl.float32) if weight is None else tl.load(weight + columns, columns < pitch, 0.0)
+    return tile.is_class.to(tl.float32) if weight is None else tl.load(weight + tile.first + tile.lanes, tile.live, 0.0)
 
 
 @triton.jit
-def fold(stats, scores, columns, pitch, classes, weight, label_smoothing):
+def fold(stats, scores, tile, weight, label_smoothing):
     if label_smoothing is None:
         folded = online_softmax.fold(stats, scores)
     else:
-        folded = smoothing.fold(stats, scores, weights_of(columns, pitch, classes, weight))
+        folded = smoothing.fold(stats, scores, weights_of(tile, weight))
     return folded
 
 
@@ -163,12 +176,12 @@ def through_softcap(dscores, scores, softcap):
 
 
 @triton.jit
-def write(row, dscores, scores, columns, pitch, classes, weight, softcap, label_smoothing, token):
+def write(row, dscores, scores, tile, classes, weight, softcap, label_smoothing, token):
     """`dscores` has the softmax's term."""
     if label_smoothing is not None:
-        dscores -= (token.incoming * label_smoothing / classes) * weights_of(columns, pitch, classes, weight)
+        dscores -= (token.incoming * label_smoothing / classes) * weights_of(tile, weight)
     dlogits = narrowed(through_softcap(dscores, scores, softcap), tl.bfloat16)
-    tl.store(row + columns, dlogits, columns < pitch, eviction_policy="evict_first")
+    tl.store(row + tile.first + tile.lanes, dlogits, tile.live, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -199,17 +212,17 @@ def linear_cross_entropy_one_tile_bf16(
 ):
     """A tile holds a whole row."""
     row, index = logits + tl.program_id(0).to(tl.int64) * pitch, start + tl.program_id(0)
-    columns = tl.arange(0, TILE)[None, :]
-    scores = read(row, columns, pitch, classes, bias, scale, softcap, RAGGED, "")
+    tile = tile_at(0, pitch, classes, RAGGED, TILE)
+    scores = read(row, tile, bias, scale, softcap, "")
     token = token_of(
         row, index, 0, classes, classes, bias, scale, softcap,
         target, target_stride, ignore_index, weight, dy, dy_stride, survey,
     )
-    stats = fold(None, scores, columns, pitch, classes, weight, label_smoothing)
+    stats = fold(None, scores, tile, weight, label_smoothing)
     if GRADIENTS:
         dscores = online_softmax.exp(scores - stats[0]) * softmax_factor(token, stats, label_smoothing, z_loss)
         tl.debug_barrier()  # every thread has read the label's logit
-        write(row, dscores, scores, columns, pitch, classes, weight, softcap, label_smoothing, token)
+        write(row, dscores, scores, tile, classes, weight, softcap, label_smoothing, token)
     finish(row, index, losses, token, stats, classes, softcap, label_smoothing, z_loss, GRADIENTS)
 
 
@@ -228,17 +241,17 @@ def linear_cross_entropy_online_bf16(
     count = tl.cdiv(pitch, TILE)
     stats = online_softmax.initial(1, tl.float32) if label_smoothing is None else smoothing.initial(1, tl.float32)
     for step in range(count):
-        columns = step * TILE + tl.arange(0, TILE)[None, :]
-        scores = read(row, columns, pitch, classes, bias, scale, softcap, RAGGED, "evict_last" if GRADIENTS else "")
-        stats = fold(stats, scores, columns, pitch, classes, weight, label_smoothing)
+        tile = tile_at(step * TILE, pitch, classes, RAGGED, TILE)
+        scores = read(row, tile, bias, scale, softcap, "evict_last" if GRADIENTS else "")
+        stats = fold(stats, scores, tile, weight, label_smoothing)
     if GRADIENTS:
         factor = softmax_factor(token, stats, label_smoothing, z_loss)
         tl.debug_barrier()  # every thread has read the label's logit
         for step in range(count):
-            columns = (count - 1 - step) * TILE + tl.arange(0, TILE)[None, :]
-            scores = read(row, columns, pitch, classes, bias, scale, softcap, RAGGED, "evict_first")
+            tile = tile_at((count - 1 - step) * TILE, pitch, classes, RAGGED, TILE)
+            scores = read(row, tile, bias, scale, softcap, "evict_first")
             dscores = online_softmax.exp(scores - stats[0]) * factor
-            write(row, dscores, scores, columns, pitch, classes, weight, softcap, label_smoothing, token)
+            write(row, dscores, scores, tile, classes, weight, softcap, label_smoothing, token)
     finish(row, index, losses, token, stats, classes, softcap, label_smoothing, z_loss, GRADIENTS)
 
 
@@ -265,17 +278,17 @@ def linear_cross_entropy_cluster_bf16(
     parts = tl.cdiv(pitch, TILE)
     number, first = tl.program_id(0) // parts, tl.program_id(0) % parts * TILE
     row, index = logits + number.to(tl.int64) * pitch, start + number
-    columns = first + tl.arange(0, TILE)[None, :]
+    tile = tile_at(first, pitch, classes, RAGGED, TILE)
     SLOTS: tl.constexpr = 1 if label_smoothing is None else 2
     inbox = cluster.open_inbox(parts, 1, LANES, SLOTS)
     if AHEAD > 0:
         prefetch(logits, pitch, parts, TILE, AHEAD)
-    scores = read(row, columns, pitch, classes, bias, scale, softcap, RAGGED, "")
+    scores = read(row, tile, bias, scale, softcap, "")
     token = token_of(
         row, index, first, first + TILE, classes, bias, scale, softcap,
         target, target_stride, ignore_index, weight, dy, dy_stride, survey,
     )
-    own = fold(None, scores, columns, pitch, classes, weight, label_smoothing)
+    own = fold(None, scores, tile, weight, label_smoothing)
     seen = slots.floats(cluster.swap(inbox, slots.pack(own), 1, LANES), 0, SLOTS)
     live = tl.arange(0, LANES)[None, :] < parts
     stats = online_softmax.combine(seen, live) if label_smoothing is None else smoothing.combine(seen, live)
@@ -285,7 +298,7 @@ def linear_cross_entropy_cluster_bf16(
     else:
         dscores = online_softmax.exp(scores - stats[0]) * factor
     # The swap has a barrier, so every thread has read the label's logit.
-    write(row, dscores, scores, columns, pitch, classes, weight, softcap, label_smoothing, token)
+    write(row, dscores, scores, tile, classes, weight, softcap, label_smoothing, token)
     if (token.label >= first) & (token.label < first + TILE):
         finish(row, index, losses, token, stats, classes, softcap, label_smoothing, z_loss, GRADIENTS)
 

@@ -60,15 +60,13 @@ def _cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> tuple[Any, ...]:
-    if label_smoothing:
-        raise ValueError("it has label smoothing")
     if weight is not None and weight.dtype != x.dtype and not autocast_dtype(x):
         raise TypeError("the weight's dtype is not the input's, which torch refuses")
-    return x, target, weight, ignore_index, REDUCTIONS.get(reduction)
+    return x, target, weight, ignore_index, REDUCTIONS.get(reduction), label_smoothing
 
 
-def _loss(x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str) -> Tensor:
-    return cross_entropy(x, target, weight, ignore_index=ignore_index, reduction=reduction)
+def _loss(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int, reduction: str, smoothing: float) -> Tensor:
+    return cross_entropy(x, target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing)
 
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> tuple[Any, ...]:

@@ -8,9 +8,16 @@ import triton
 import triton.language as tl
 
 from kgen.primitives import online_softmax
-from kgen.primitives.tiles import full_per_row, sum_per_row
+from kgen.primitives.tiles import columns_of, full_per_row, sum_per_row
 
 COUNT = tl.constexpr(4)
+
+
+@triton.jit
+def weights_of(weight, tile):
+    """For a tile of the row template: 1 if `weight` is None, and 0 outside the rows."""
+    weights = 1.0 if weight is None else tl.load(weight + columns_of(tile), tile.in_row).to(tl.float32)
+    return tl.where(tile.live, weights, 0.0)
 
 
 @triton.jit

@@ -120,13 +120,19 @@ def test_existing_calls_go_to_kgen_with_their_gradients(call, untuned):
     assert not went("torch")
 
 
-@pytest.mark.parametrize(
-    "only, smoothing, soft, reason",
-    [("log_softmax", 0, False, ""), (None, 0.1, False, "label smoothing"), (None, 0, True, "class indices")],
-)
-def test_a_loss_that_stays_with_torch_still_sends_its_log_softmax(only, smoothing, soft, reason, untuned):
+def test_a_loss_with_label_smoothing_is_routed(untuned):
     x = randn(2, 3, 8)
-    loss = partial(functional.cross_entropy, target=x.softmax(1) if soft else x.argmin(1), label_smoothing=smoothing)
+    loss = partial(functional.cross_entropy, target=x.argmin(1), weight=randn(3).abs(), label_smoothing=0.1)
+    wanted = with_gradient(loss, x)
+    with kgen.enable(force=True):
+        torch.testing.assert_close(with_gradient(loss, x), wanted)
+    assert went("kgen") == {"cross_entropy": 1}
+
+
+@pytest.mark.parametrize("only, soft, reason", [("log_softmax", False, ""), (None, True, "class indices")])
+def test_a_loss_that_stays_with_torch_still_sends_its_log_softmax(only, soft, reason, untuned):
+    x = randn(2, 3, 8)
+    loss = partial(functional.cross_entropy, target=x.softmax(1) if soft else x.argmin(1))
     wanted = with_gradient(loss, x)
     with kgen.enable(only, force=True):
         torch.testing.assert_close(with_gradient(loss, x), wanted)

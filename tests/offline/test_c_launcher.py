@@ -98,6 +98,23 @@ def test_a_plan_on_new_tensors(name, shape, variant, launches):
         assert len(launches) == 2 * len(steps) and launches[: len(steps)] == launches[len(steps) :]
 
 
+def test_kernels_between_matrix_products(launches):
+    workload = Workload((3, 8, 24001), torch.bfloat16, options={"reduction": "none", "weight": True, "softcap": 3.0})
+    task = Job(operator_named("linear_cross_entropy.backward"), workload).task(torch.device("cpu"))
+    candidate = next(one for one in task.candidates if one.variant == "online")
+    known = [*task.args, *task.problem.outputs]
+    workspaces, steps = make_steps(candidate, known)
+    buffers = [*known, *workspaces]
+    slots = [allocator_for(one, task.device)() if isinstance(one, Buffer) else one for one in buffers]
+    tensors = {id(buffer): slot for buffer, slot in zip(buffers, slots, strict=True)}
+    launcher.planned([], steps, 0)(slots)
+    calls = [call for call in candidate.calls if isinstance(call, Call)]
+    for call in calls:
+        through_triton(call.substitute(lambda one: tensors[id(one)] if isinstance(one, Buffer) else one))
+    assert sum(type(step).__name__ == "Launch" for step in steps) == len(calls) == 4
+    assert [launch[1:] for launch in launches[:4]] == [launch[1:] for launch in launches[4:]]
+
+
 @pytest.mark.parametrize("queries", [1, None], ids=["decoding", "prefill"])
 def test_a_formula_launches_what_planning_in_full_does(queries, launches, deterministic, monkeypatch):
     def launched(keys):

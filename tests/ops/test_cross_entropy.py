@@ -73,6 +73,36 @@ def test_every_variant_of_both_passes(view, dtype):
         assert_near(found, dx / 2, str(candidate.name))
 
 
+@pytest.mark.parametrize(
+    "view, is_weighted", [*((view, True) for view in VIEWS), ("a vocabulary", False), ("pixels", False)]
+)
+def test_every_variant_with_label_smoothing(view, is_weighted):
+    shape, viewed = VIEWS[view]
+    target = labels_for(x := viewed(3 * randn(*shape, dtype=torch.float32 if is_weighted else torch.bfloat16)))
+    weights, dy = randn(x.size(min(1, x.ndim - 1))).abs() ** is_weighted, randn(*target.shape)
+    weight, options = weights if is_weighted else None, {"reduction": "none", "label_smoothing": 0.3}
+    losses, dx = with_gradient(functional.cross_entropy, x.double(), target, weights.double(), dy=dy, **options)
+    for candidate, (found, totals) in forced(CROSS_ENTROPY, x, target, weight, -100, "none", torch.float32, 0.3):
+        assert_near(found, losses, str(candidate.name))
+        assert_near(totals, torch.stack([losses.sum(), losses.new_ones(()), weights.sum()]), str(candidate.name))
+    for candidate, found in forced(CROSS_ENTROPY_BACKWARD, x, target, weight, -100, dy, totals, 0.3):
+        assert_near(found, dx, str(candidate.name))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("smoothing", [0.1, 1])
+def test_label_smoothing_is_torchs(smoothing, reduction):
+    x, options = randn(3, 7, 5) + 3e4, {"reduction": reduction, "label_smoothing": smoothing}
+    check(x, labels_for(x, 2), randn(7).abs(), ignore_index=2, **options)
+    loss, dx = check(x, labels_for(x).fill_(-100), **options)
+    assert not dx.any() and (loss.isnan() if reduction == "mean" else not loss.any())
+
+
+def test_label_smoothing_does_not_overflow_float16():
+    x = randn(3, 9000, dtype=torch.float16)
+    assert check(x, labels_for(x), label_smoothing=0.1)[0] < 20
+
+
 def test_the_views_reach_every_variant():
     for operator in operators_named(["cross_entropy"]):
         reached = set()
@@ -112,6 +142,7 @@ def test_special_values_stay_in_their_rows(value):
     x, target = randn(5, 6), torch.tensor([0, 0, 0, -100, 0], device=DEVICE)
     x[0, 0] = x[1, 1] = x[2] = x[3] = value
     assert check(x, target, reduction="none")[1][4].isfinite().all()
+    assert check(x, target, reduction="none", label_smoothing=0.1)[1][4].isfinite().all()
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -182,6 +213,7 @@ print("same")
         ({"weight": torch.ones(3, requires_grad=True)}, ValueError, "no gradient for its weight"),
         ({"ignore_index": 0.5}, TypeError, "ignore_index must be an integer"),
         ({"ignore_index": 2**62}, ValueError, "from -2^60 to 2^60"),
+        ({"label_smoothing": -0.1}, ValueError, "label_smoothing must be from 0 to 1"),
         ({"reduction": "avg"}, ValueError, "reduction must be one of none, mean, sum"),
         ({"dtype": torch.float16}, TypeError, "dtype must be torch.float32 or the input's"),
     ],

@@ -90,9 +90,13 @@ def check(leaves, target, **options):
     return found
 
 
-@pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float32], ids=str)
 @pytest.mark.parametrize("has_options", [False, True])
-@pytest.mark.parametrize("classes", [128, 8300, 24001, *[151936] * ON_GPU])
+@pytest.mark.parametrize(
+    "classes, dtype",
+    [(128, torch.float32), (8300, torch.float16), (24001, torch.float32)]
+    + [(50257, torch.bfloat16), (151936, torch.bfloat16)] * ON_GPU,
+    ids=str,
+)
 def test_every_candidate_of_both_passes(classes, has_options, dtype, monkeypatch):
     """The operands are small integers over 8, so the logits are exact and each gradient of one is rounded once."""
     tokens = 300 if ON_GPU else 5
@@ -347,7 +351,8 @@ torch.get_device_module(x.device).synchronize()
 
 
 def test_cpu_tensors_go_to_torch(monkeypatch):
-    monkeypatch.setattr("kgen.runtime.device.INTERPRETING", False)
+    for module in "runtime.device", "ops.linear_cross_entropy.op":
+        monkeypatch.setattr(f"kgen.{module}.INTERPRETING", False)
     leaves, target = head(6, 8, 20, bias=True)
     leaves, target = [leaf.cpu().requires_grad_() for leaf in leaves], target.cpu()
     losses = [function(*leaves, target=target, **EVERY_OPTION) for function in (ours, in_torch)]

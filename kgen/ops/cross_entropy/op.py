@@ -3,13 +3,23 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from operator import index
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from kgen.autotune import Buffer, Definition, Problem, Workload, wrapper
-from kgen.ops.arguments import FLOATS, autocast_dtype, check_float, choice, dense, flag, wants_gradient, wrap_dim
+from kgen.ops.arguments import (
+    FLOATS,
+    autocast_dtype,
+    check_float,
+    choice,
+    dense,
+    flag,
+    number,
+    wants_gradient,
+    wrap_dim,
+)
 from kgen.ops.built_in import BuiltIn, Named
 from kgen.ops.cross_entropy.variants import FORWARD, LossProblem
 from kgen.primitives.classes import Labels
@@ -34,6 +44,9 @@ WORKLOADS = [
 EDGE_CASES = [
     Workload(shape, torch.bfloat16, options={"weight": "fp32", "reduction": "none"})
     for shape in [(7, 197), (2, 24001), (3, 21, 5, 7), (1, 2100, 24)]
+] + [
+    Workload(shape, torch.bfloat16, options={"weight": "fp32", "label_smoothing": 0.1})
+    for shape in [(2, 17001), (3, 21, 5, 7)]
 ]
 
 
@@ -46,6 +59,7 @@ def cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     dtype: torch.dtype | None = None,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy` for class indices. It keeps no tensor but its inputs for the backward pass.
 
@@ -64,7 +78,15 @@ def cross_entropy(
     if dtype not in (input.dtype, torch.float32):
         raise TypeError(f"dtype must be torch.float32 or the input's {input.dtype}, not {dtype!r}")
     reduction = choice("reduction", reduction, REDUCTIONS)
-    return CrossEntropy(input, target, weight, index(ignore_index), reduction, dtype).run()["loss"]
+    smoothing = number("label_smoothing", label_smoothing)
+    return CrossEntropy(input, target, weight, index(ignore_index), reduction, dtype, smoothing).run()["loss"]
+
+
+def check_settings(ignore_index: int, label_smoothing: float) -> None:
+    if abs(ignore_index) > FURTHEST_IGNORED:
+        raise ValueError(f"ignore_index must be from -2^60 to 2^60, not {ignore_index}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
 
 
 class _Classification(BuiltIn):
@@ -74,6 +96,8 @@ class _Classification(BuiltIn):
     target: Tensor
     weight: Tensor | None
     ignore_index: int
+    if TYPE_CHECKING:  # each pass declares it as its own last argument
+        label_smoothing: float
 
     workloads = WORKLOADS
     edge_cases = EDGE_CASES
@@ -98,8 +122,7 @@ class _Classification(BuiltIn):
             raise ValueError(f"weight must be contiguous, with a value for each of the {classes} classes, not {weight}")
         if weight is not None and weight.dtype not in FLOATS:
             raise TypeError(f"weight must be float16, bfloat16 or float32, not {weight.dtype}")
-        if abs(self.ignore_index) > FURTHEST_IGNORED:
-            raise ValueError(f"ignore_index must be from -2^60 to 2^60, not {self.ignore_index}")
+        check_settings(self.ignore_index, self.label_smoothing)
         buffers: dict[str, Any] = {"x": x, "target": target, **operands}
         rows = arrange(x.shape, [self.class_dim], buffers, buffers.keys() - {"x", "out"})
         ignored = tag(tag(self.ignore_index))
@@ -109,7 +132,12 @@ class _Classification(BuiltIn):
         given = {name: one for name, one in {"weight": self.weight, **others}.items() if one is not None}
         words = layout_words(rows, given, self.input.dtype)
         words += [f"{name}=shifted" for name, one in {"target": self.target, **given}.items() if one.data_ptr() % 16]
-        return ", ".join([*words, *["weight"] * ("weight" in given), *["unreduced"] * is_unreduced])
+        options = {"weight": "weight" in given, "unreduced": is_unreduced, "smoothed": self.label_smoothing}
+        return ", ".join([*words, *(word for word, is_on in options.items() if is_on)])
+
+    @property
+    def total_count(self) -> int:
+        return 3 if self.label_smoothing else 2
 
     def terms(self) -> tuple[Tensor, ...]:
         """The log-probabilities, and for each row whether it is kept, its label and its weight, in the input's rank."""
@@ -118,6 +146,11 @@ class _Classification(BuiltIn):
         label = target.where(is_kept, 0)
         weight = is_kept if self.weight is None else self.weight[label].where(is_kept, 0)
         return log_probabilities, is_kept, label, weight.to(log_probabilities.dtype)
+
+    def class_weights(self, dtype: torch.dtype) -> Tensor:
+        """They broadcast to the input."""
+        weights = self.input.new_ones(self.input.shape[self.class_dim]) if self.weight is None else self.weight
+        return weights.to(dtype).reshape(-1, *[1] * (self.input.ndim - 2))
 
     def condition(self) -> None:
         """Labels all over the classes, with some ignored. Weights are positive, so that no sum cancels."""
@@ -131,19 +164,21 @@ class _Classification(BuiltIn):
 class CrossEntropy(_Classification, name="cross_entropy"):
     reduction: str
     dtype: torch.dtype
+    label_smoothing: float = 0.0
 
     variants = FORWARD
     returns = "loss", "totals"
     nondifferentiable = ("totals",)
 
     def outputs(self) -> list[Buffer]:
-        """The totals are the sum of the rows' losses, and what a mean divides it by, or else 1."""
-        return [Buffer(self.target.shape if self.reduction == "none" else (), self.dtype), Buffer((2,), torch.float32)]
+        """The totals are the sum of the losses, a mean's divisor or 1, and with smoothing the sum of `weight`."""
+        loss = Buffer(self.target.shape if self.reduction == "none" else (), self.dtype)
+        return [loss, Buffer((self.total_count,), torch.float32)]
 
     def describe(self, loss: Buffer, totals: Buffer) -> Problem:
         is_unreduced = choice("reduction", self.reduction, REDUCTIONS) == "none"
         rows, labels = self.arranged(**{"losses": loss} if is_unreduced else {})
-        return LossProblem(
+        problem = LossProblem(
             dtype=self.input.dtype,
             sizes=sizes_of(rows),
             layout=self.layout(rows, {"loss": loss}, is_unreduced=is_unreduced),
@@ -154,23 +189,42 @@ class CrossEntropy(_Classification, name="cross_entropy"):
             per_row=True,
             reduction=self.reduction,
         )
+        if not self.label_smoothing:
+            return problem
+        return replace(
+            problem,
+            template="smoothed_cross_entropy",
+            inputs={**problem.inputs, "weight": self.weight},
+            targets={**problem.targets, "label_smoothing": self.label_smoothing, "totals": totals},
+            reads_two=self.weight is not None,
+            may_split=False,  # the parts would have four statistics each
+        )
 
     def saves(self) -> list[str]:
         return ["input", "target", "weight", "totals"]
 
     def backward(self, outputs: Named, grads: Named, needed: Collection[str]) -> Named:
-        dy = grads["loss"].expand(self.target.shape)
-        call = CrossEntropyBackward(self.input, self.target, self.weight, self.ignore_index, dy, outputs["totals"])
-        return {"input": call.run()["out"]}
+        return {"input": self.backward_call(grads["loss"].expand(self.target.shape), outputs["totals"]).run()["out"]}
+
+    def backward_call(self, dy: Any, totals: Any) -> Any:
+        given = self.input, self.target, self.weight, self.ignore_index
+        return CrossEntropyBackward(*given, dy, totals, self.label_smoothing)
 
     def losses(self) -> tuple[Tensor, Tensor]:
         """Each row's, and the sum of the rows' weights."""
         log_probabilities, is_kept, label, weight = self.terms()
-        losses = (-weight * log_probabilities.gather(self.class_dim, label)).where(is_kept, 0)
-        return losses.squeeze(self.class_dim), weight.sum()
+        losses = -weight * log_probabilities.gather(self.class_dim, label)
+        if smoothing := self.label_smoothing:
+            uniform = -(self.class_weights(weight.dtype) * log_probabilities).mean(self.class_dim, keepdim=True)
+            losses = (1 - smoothing) * losses + smoothing * uniform
+        return losses.where(is_kept, 0).squeeze(self.class_dim), weight.sum()
+
+    def last_step(self, losses: Tensor, weights: Tensor) -> "_Reduction":
+        mass = self.class_weights(weights.dtype).sum() if self.label_smoothing else None
+        return _Reduction(losses, weights, mass, self.reduction, self.dtype)
 
     def reference(self) -> tuple[Tensor, Tensor]:
-        return _Reduction(*self.losses(), self.reduction, self.dtype).reference()
+        return self.last_step(*self.losses()).reference()
 
     def sample(self, *outputs: Tensor) -> Any:
         """The totals need every row, so all are checked. Their losses are found in float64, some at a time."""
@@ -183,13 +237,17 @@ class CrossEntropy(_Classification, name="cross_entropy"):
         losses, weights = zip(
             *(replace(self, input=rows.double(), target=own).losses() for rows, own in pieces), strict=True
         )
-        return [
-            (_Reduction(torch.cat(losses, longest), torch.stack(weights).sum(), self.reduction, self.dtype), outputs)
-        ]
+        return [(self.last_step(torch.cat(losses, longest), torch.stack(weights).sum()), outputs)]
 
     @classmethod
     def from_workload(
-        cls, workload: Workload, *, weight: str = "absent", reduction: str | None = "mean", fp32_loss: bool = False
+        cls,
+        workload: Workload,
+        *,
+        weight: str = "absent",
+        reduction: str | None = "mean",
+        fp32_loss: bool = False,
+        label_smoothing: float = 0.0,
     ) -> Self:
         """`weight` is "absent", "native" (the input's dtype) or "fp32". The command line reads `none` as None."""
         x = Buffer(workload.shape, workload.dtype)
@@ -204,6 +262,7 @@ class CrossEntropy(_Classification, name="cross_entropy"):
             ignore_index=-100,
             reduction=choice("reduction", "none" if reduction is None else reduction, REDUCTIONS),
             dtype=torch.float32 if flag("fp32_loss", fp32_loss) else x.dtype,
+            label_smoothing=number("label_smoothing", label_smoothing),
         )
 
 
@@ -212,12 +271,15 @@ class _Reduction(Definition):
 
     losses: Tensor
     weights: Tensor
+    mass: Tensor | None
+    """The sum of the classes' weights."""
     reduction: str
     dtype: torch.dtype
 
     def reference(self) -> tuple[Tensor, Tensor]:
         total, divisor = self.losses.sum(), self.weights if self.reduction == "mean" else torch.ones_like(self.weights)
-        totals = torch.stack([total.detach(), divisor]).to(torch.promote_types(self.dtype, torch.float32))
+        totals = torch.stack([one for one in (total.detach(), divisor, self.mass) if one is not None])
+        totals = totals.to(torch.promote_types(self.dtype, torch.float32))
         return (self.losses if self.reduction == "none" else total / divisor).to(self.dtype), totals
 
 
@@ -225,6 +287,7 @@ class CrossEntropyBackward(_Classification, name="cross_entropy.backward"):
     dy: Tensor
     """With a value for each row. That of a sum or a mean is expanded."""
     totals: Tensor
+    label_smoothing: float = 0.0
 
     variants = row_variants()
     backward = Definition.backward_by_reference
@@ -233,10 +296,13 @@ class CrossEntropyBackward(_Classification, name="cross_entropy.backward"):
         return Buffer(self.input.shape, self.input.dtype, strides=dense_strides_like(self.input))
 
     def describe(self, out: Buffer) -> Problem:
-        if self.dy.shape != self.target.shape or (self.totals.shape, self.totals.stride()) != ((2,), (1,)):
+        if self.dy.shape != self.target.shape or (self.totals.shape, self.totals.stride()) != (
+            (self.total_count,),
+            (1,),
+        ):
             raise ValueError("dy must have the target's shape, and the totals must be those of the forward pass")
         rows, labels = self.arranged(dy=self.dy, out=out)
-        return RowProblem(
+        problem = RowProblem(
             dtype=out.dtype,
             sizes=sizes_of(rows),
             layout=self.layout(rows, {"dy": self.dy}, is_unreduced=any(broadcast_strides(self.dy))),
@@ -245,12 +311,22 @@ class CrossEntropyBackward(_Classification, name="cross_entropy.backward"):
             inputs={"x": rows.operands["x"], "labels": labels, "dy": rows.operands["dy"], "totals": self.totals},
             targets={"out": rows.operands["out"]},
         )
+        if not self.label_smoothing:
+            return problem
+        targets = {**problem.targets, "weight": self.weight, "e": self.label_smoothing}
+        return replace(problem, template="smoothed_cross_entropy_backward", targets=targets)
 
     def reference(self) -> Tensor:
-        """(softmax - one_hot) * weight * dy / divisor."""
+        """(softmax * sum(wanted) - wanted) * dy / divisor, where `wanted` is the weighted, smoothed one-hot."""
         log_probabilities, is_kept, label, weight = self.terms()
-        scale = weight * self.dy.unsqueeze(self.class_dim).where(is_kept, 0) / self.totals[1].where(is_kept, 1)
-        return (log_probabilities.exp() * scale).scatter_add(self.class_dim, label, -scale).to(self.input.dtype)
+        dy = self.dy.unsqueeze(self.class_dim).where(is_kept, 0).to(weight.dtype) / self.totals[1].where(is_kept, 1)
+        hard = (1 - self.label_smoothing) * weight * dy
+        if self.label_smoothing:
+            soft = self.label_smoothing / self.input.shape[self.class_dim] * dy
+            dx = log_probabilities.exp() * (hard + soft * self.totals[2]) - soft * self.class_weights(dy.dtype)
+        else:
+            dx = log_probabilities.exp() * hard
+        return dx.scatter_add(self.class_dim, label, -hard).to(self.input.dtype)
 
     def condition(self) -> None:
         super().condition()
@@ -269,7 +345,7 @@ class CrossEntropyBackward(_Classification, name="cross_entropy.backward"):
         forward = CrossEntropy.from_workload(workload, **options)
         (loss, totals), target = forward.outputs(), forward.target
         dy = Buffer(target.shape, loss.dtype, strides=None if loss.ndim else (0,) * target.ndim)
-        return cls(forward.input, target, forward.weight, forward.ignore_index, dy, totals)
+        return forward.backward_call(dy, totals)
 
 
 class _OffLabels(CrossEntropyBackward):

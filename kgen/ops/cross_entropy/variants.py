@@ -25,7 +25,7 @@ def _sums(arguments: Arguments) -> Buffer:
 
 def _with_total(by_rows: Any) -> Variant:
     def kernels(problem: LossProblem) -> list[Any]:
-        return [kernel_of(problem.template, "cross_entropy_total", problem.dtype), *by_rows.kernels(problem)]
+        return [kernel_of("cross_entropy", "cross_entropy_total", problem.dtype), *by_rows.kernels(problem)]
 
     def launch(problem: LossProblem, add_up: Any, *reduce: Any) -> None:
         sums, (loss, totals) = by_rows.launch(problem, *reduce)["sums"], problem.outputs

@@ -12,10 +12,10 @@ from kgen.autotune import Buffer, Definition, Problem, Workload, wrapper
 from kgen.dtypes import short_name
 from kgen.ops.arguments import autocast_dtype, check_float, check_shape, choice, dense, flag, number, wants_gradient
 from kgen.ops.built_in import BuiltIn, Named
-from kgen.ops.cross_entropy.op import FURTHEST_IGNORED, IGNORED_EVERY, REDUCTIONS
+from kgen.ops.cross_entropy.op import IGNORED_EVERY, REDUCTIONS, check_settings
 from kgen.ops.linear_cross_entropy import references
 from kgen.ops.linear_cross_entropy.variants import CHUNKED, CLASS_ALIGNMENT, RESCALE, HeadProblem, padded
-from kgen.runtime.device import goes_to_torch
+from kgen.primitives.rounding import INTERPRETING
 from kgen.strides import contiguous_strides, memory_of
 
 LEAVES = "input", "linear_weight", "linear_bias"
@@ -89,8 +89,8 @@ def linear_cross_entropy(
         dtype = torch.float32 if lowered else input.dtype
     if dtype not in (input.dtype, torch.float32):
         raise TypeError(f"dtype must be torch.float32 or the input's {input.dtype}, not {dtype!r}")
-    # With a dy for each token the gradients cannot be summed early. And autograd differentiates the reference itself.
-    is_early = choice("reduction", reduction, REDUCTIONS) != "none" and not goes_to_torch(input.device)
+    # With a dy for each token the gradients cannot be summed early. On the CPU, autograd does the work.
+    is_early = choice("reduction", reduction, REDUCTIONS) != "none" and (input.is_cuda or bool(INTERPRETING))
     is_flat = input.ndim == 2
     loss = LinearCrossEntropy(
         input if is_flat else input.reshape(target.numel(), input.shape[-1]),
@@ -163,10 +163,7 @@ class _Head(BuiltIn):
         if self.wants_bias and self.linear_bias is None:
             raise ValueError("there is no linear_bias to find the gradient of")
         choice("reduction", self.reduction, REDUCTIONS)
-        if abs(self.ignore_index) > FURTHEST_IGNORED:
-            raise ValueError(f"ignore_index must be from -2^60 to 2^60, not {self.ignore_index}")
-        if not 0 <= self.label_smoothing <= 1:
-            raise ValueError(f"label_smoothing must be from 0 to 1, not {self.label_smoothing}")
+        check_settings(self.ignore_index, self.label_smoothing)
         if self.softcap is not None and not self.softcap > 0:
             raise ValueError(f"softcap must be positive or None, not {self.softcap}")
         if not self.z_loss >= 0:
@@ -212,7 +209,7 @@ class _Head(BuiltIn):
         (classes, hidden), labels = self.linear_weight.shape, memory_of(self.target)
         labels.random_(classes, generator=torch.Generator(labels.device).manual_seed(0))
         labels[IGNORED_EVERY - 1 :: IGNORED_EVERY] = self.ignore_index
-        memory_of(self.linear_weight).mul_(CHECKED_DEVIATION / max(hidden, 1) ** 0.5 / (abs(self.logit_scale or 1)))
+        memory_of(self.linear_weight).mul_(CHECKED_DEVIATION / max(hidden, 1) ** 0.5 / abs(self.logit_scale or 1))
         if self.weight is not None:
             memory_of(self.weight).abs_().add_(0.5)
 
@@ -237,7 +234,7 @@ class LinearCrossEntropy(_Head, name="linear_cross_entropy"):
 
     def backward(self, outputs: Named, grads: Named, needed: Collection[str]) -> Named:
         wants = [name in needed for name in LEAVES]
-        early = [outputs[name] if is_wanted else None for name, is_wanted in zip(("unit", *SUMS), (True, *wants))]  # noqa: B905
+        early = [outputs["unit"], *(outputs[name] if on else None for name, on in zip(SUMS, wants, strict=True))]
         # The sums are constants to autograd, so a second derivative must start from the inputs.
         if torch.is_grad_enabled() or any(want > made for want, made in zip(wants, self.wants, strict=True)):
             early = [None] * len(early)
@@ -343,7 +340,8 @@ class LinearCrossEntropyBackward(_Head, name="linear_cross_entropy.backward"):
 
     @classmethod
     def from_workload(cls, workload: Workload, **options: Any) -> Self:
-        forward = LinearCrossEntropy.from_workload(workload, **options | {"gradients": True})
+        options["gradients"] = True
+        forward = LinearCrossEntropy.from_workload(workload, **options)
         loss, *early = forward.outputs()
         wants = True, True, forward.linear_bias is not None
         return cls(*[*forward][: -len(wants)], *wants, loss, *(early if any(forward.wants) else [None] * len(early)))

@@ -23,6 +23,8 @@ def make_logits(
 ) -> None:
     for block, columns in _blocks(weight, split, staged, logits[:rows]):
         torch.mm(x[start : start + rows], block.T, out=columns)
+    if len(weight) < logits.shape[1]:  # a mask for each element would cost the row kernel more than this launch
+        logits[:rows, len(weight) :].fill_(-torch.inf)
 
 
 def add_gradients(

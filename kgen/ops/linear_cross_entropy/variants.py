@@ -46,6 +46,15 @@ class HeadProblem(Problem):
         return not self.has_sums and any(one is not None for one in self.sums)
 
 
+class Space(NamedTuple):
+    """All that a row kernel's configs depend on."""
+
+    n: int
+    """The bucket's most classes."""
+    writes: bool
+    is_smoothed: bool
+
+
 class Steps(NamedTuple):
     tuned_rows: Any
     rows: Any
@@ -70,33 +79,33 @@ def chunk_rows(tokens: int, row_bytes: int, limit: int) -> int:
     return min(tokens, ceil_div(tokens, chunks * step) * step)
 
 
-def _one_tile(n: int, *, writes: bool) -> list[Config]:
-    if n > LARGEST_TILE // 2:
+def _one_tile(space: Space) -> list[Config]:
+    if space.n > LARGEST_TILE // 2:
         return []
-    return distinct(Config({"TILE": n}, num_warps=max(1, n // (WARP * depth))) for depth in (32, 64))
+    return distinct(Config({"TILE": space.n}, num_warps=max(1, space.n // (WARP * depth))) for depth in (32, 64))
 
 
-def _cluster(n: int, *, writes: bool) -> list[Config]:
+def _cluster(space: Space) -> list[Config]:
     """Those that win for a softmax: each thread holds 64 scores, and a cap on registers lets more programs run."""
-    warps = max(4, n // (LARGEST_CLUSTER * WARP * 64))
-    if not writes or warps > 16 or n <= (tile := 64 * WARP * warps):
+    warps = max(4, space.n // (LARGEST_CLUSTER * WARP * 64))
+    if not space.writes or warps > 16 or space.n <= (tile := 64 * WARP * warps):
         return []
-    shapes = [(PREFETCHED_KIB, 80), (PREFETCHED_KIB, 96), (PREFETCHED_KIB, 128), (0, 80)]
+    # Smoothing would spill under a lower cap. And an SM has room for one program of 16 warps, whatever the cap.
+    caps = [128] if space.is_smoothed or warps == 16 else [80, 96]
     return [
-        Config({"TILE": tile, "LANES": n // tile, "AHEAD": ahead}, num_warps=warps, maxnreg=registers)
-        for ahead, registers in shapes
-        if warps < 16 or registers == 128  # an SM has room for one such program, whatever the cap
+        Config({"TILE": tile, "LANES": space.n // tile, "AHEAD": ahead}, num_warps=warps, maxnreg=registers)
+        for ahead, registers in [*((PREFETCHED_KIB, cap) for cap in caps), (0, caps[0])]
     ]
 
 
-def _online(n: int, *, writes: bool) -> list[Config]:
+def _online(space: Space) -> list[Config]:
     """A second pass wants the rows in L2, so it has few large programs."""
-    if n <= LARGEST_TILE // 2:
+    if space.n <= LARGEST_TILE // 2:
         return []
-    return [Config({"TILE": 32 * WARP * warps}, num_warps=warps) for warps in ((16,) if writes else (4, 16))]
+    return [Config({"TILE": 32 * WARP * warps}, num_warps=warps) for warps in ((16, 32) if space.writes else (4, 16))]
 
 
-_CONFIGS: dict[str, Callable[..., list[Config]]] = {"one_tile": _one_tile, "cluster": _cluster, "online": _online}
+_CONFIGS: dict[str, Callable[[Space], list[Config]]] = {"one_tile": _one_tile, "cluster": _cluster, "online": _online}
 
 
 def _kernel(name: str, dtype: torch.dtype) -> Any:
@@ -104,12 +113,12 @@ def _kernel(name: str, dtype: torch.dtype) -> Any:
 
 
 @cache
-def _steps(schedule: str, dtype: torch.dtype, n: int, writes: bool, most_configs: int | None) -> Steps | None:
-    if not (configs := _CONFIGS[schedule](n, writes=writes)[:most_configs]):
+def _steps(schedule: str, dtype: torch.dtype, space: Space, most_configs: int | None) -> Steps | None:
+    if not (configs := _CONFIGS[schedule](space)[:most_configs]):
         return None
-    rows, *others = (_kernel(name, dtype) for name in (schedule, "survey", "total", "rescale"))
+    rows, survey, total, rescale = (_kernel(name, dtype) for name in (schedule, "survey", "total", "rescale"))
     in_torch = products.stage, products.make_logits, products.add_gradients
-    return Steps(autotune(configs, key=[])(rows), rows, *others, *in_torch)
+    return Steps(autotune(configs, key=[])(rows), rows, survey, total, rescale, *in_torch)
 
 
 def _launch_chunks(problem: HeadProblem, steps: Steps, limit: int, *, in_clusters: bool) -> None:
@@ -177,8 +186,8 @@ def _chunked(schedule: str, *, is_halved: bool = False) -> Variant:
     """Smaller chunks seldom win, so they are tried with one config of one schedule."""
 
     def steps_of(problem: HeadProblem, schedule: str = schedule) -> Any:
-        n, most_configs = max(CLASS_ALIGNMENT, problem.bucket("classes")), 1 if is_halved else None
-        return can_run(schedule) and _steps(schedule, problem.dtype, n, problem.makes_sums, most_configs)
+        space = Space(padded(problem.bucket("classes")), problem.makes_sums, bool(problem.call.label_smoothing))
+        return can_run(schedule) and _steps(schedule, problem.dtype, space, 1 if is_halved else None)
 
     def supports(problem: HeadProblem) -> bool:
         if problem.has_sums or not steps_of(problem):
