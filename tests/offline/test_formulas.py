@@ -10,7 +10,7 @@ import torch
 from kgen.autotune import Buffer
 from kgen.autotune.operators.formulas import Formula
 from kgen.autotune.operators.jobs import Job
-from kgen.autotune.operators.plan import _Slots
+from kgen.autotune.operators.plan import TorchStep, _Slots
 from kgen.autotune.operators.registry import operators
 from kgen.autotune.tuner.candidates import Candidate, candidate_with
 from kgen.runtime import compat
@@ -66,6 +66,8 @@ def test_a_formula_agrees_with_planning_in_full(name, monkeypatch):
         task = Job(operator, workload).task(torch.device("cpu"))
         others = list(neighbours(task, rng))
         for candidate in {one.variant: one for one in task.candidates}.values():
+            if any(isinstance(call, TorchStep) for call in candidate.calls):
+                continue  # only what is launched from C gets a formula
             formula = Formula(task, candidate, sizes_of(task))
             offered.add(candidate.variant)
             assert formula._evaluate(*sizes_of(task))

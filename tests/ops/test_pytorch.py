@@ -50,6 +50,11 @@ def flex_attention(x, w):
     return kgen.flex_attention(q, q * w[:8], q, lambda score, b, h, i, j: score * w[h] + x[j, 0] * (i - j))
 
 
+def linear_cross_entropy(x, w):
+    options = {"linear_bias": w[:7], "label_smoothing": 0.1, "softcap": 5.0}
+    return kgen.linear_cross_entropy(x, w * w[:7, None] / 4, x[:, :7].argmax(1), **options)
+
+
 def write_cache(x, w):
     tokens, caches = x.detach().unflatten(-1, (2, 8)), [x.new_zeros(1, 16, 2, 8) for _ in range(2)]
     kgen.write_cache(tokens, tokens, *caches, torch.arange(x.shape[0], device=x.device) - 1, v_scale=0.5)
@@ -62,6 +67,7 @@ DIFFERENTIABLE = {
     "log_softmax": lambda x, w: kgen.log_softmax(x * w),
     "logsumexp": lambda x, w: kgen.logsumexp(x * w, 0),
     "cross_entropy": lambda x, w: kgen.cross_entropy(x * w, x.argmax(1), w.detach().abs(), ignore_index=3),
+    "linear_cross_entropy": linear_cross_entropy,
     "layer_norm": lambda x, w: kgen.layer_norm(x, x.shape[-1], w, w * 2),
     "rms_norm": lambda x, w: kgen.rms_norm(x, x.shape[-1], w, 1e-5, residual=x * 2),
     "attention": attention,

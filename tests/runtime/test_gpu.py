@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 import kgen
 from kgen.autotune import Buffer
 from kgen.autotune.operators.conformance import tasks_to_check
+from kgen.autotune.operators.plan import TorchStep
 from kgen.autotune.operators.registry import operators
 
 pytestmark = needs_gpu
@@ -226,4 +227,5 @@ def test_a_tensor_map_given_its_address_later_is_the_one_encoded_with_it(rows):
 def test_the_built_in_kernels_are_launched_from_c():
     for operator in operators().values():
         candidate = tasks_to_check(operator)[0].candidates[0]
-        assert all(launcher.is_native for launcher in candidate.load()), operator.name
+        kernels = [call for call in candidate.calls if not isinstance(call, TorchStep)]
+        assert all(call.load().is_native for call in kernels), operator.name

@@ -238,6 +238,7 @@ class LinearCrossEntropy(_Head, name="linear_cross_entropy"):
         # The sums are constants to autograd, so a second derivative must start from the inputs.
         if torch.is_grad_enabled() or any(want > made for want, made in zip(wants, self.wants, strict=True)):
             early = [None] * len(early)
+        early = [None if one is None else one.contiguous() for one in early]  # a hook may have changed the layout
         found = LinearCrossEntropyBackward(*[*self][: -len(wants)], *wants, grads["loss"], *early).run()
         return dict(zip(LEAVES, found.values(), strict=True))
 
@@ -348,7 +349,7 @@ class LinearCrossEntropyBackward(_Head, name="linear_cross_entropy.backward"):
 
 
 def _is_laid_out_as(given: Any, wanted: Buffer) -> bool:
-    if given is None or (given.shape, given.dtype, given.misalignment) != (wanted.shape, wanted.dtype, 0):
+    if given is None or (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
         return False
     steps = zip(given.shape, given.stride(), contiguous_strides(given.shape), strict=True)
     return not given.numel() or all(size == 1 or stride == dense for size, stride, dense in steps)
