@@ -164,13 +164,19 @@ def with_z_loss(logits, labels, vocab_size, **_):
     return smoothed(logits, labels, vocab_size) + logits.logsumexp(-1).square().mean()
 
 
+def of_some_classes(logits, labels, vocab_size, **_):
+    return nn.functional.cross_entropy(logits[:, :, :40, ...].reshape(-1, 40), labels.view(-1) % 40)
+
+
 def edited_in_place(logits, labels, vocab_size, **_):
     view, copied = logits.view(-1, vocab_size), logits * 2
     logits[..., 0] = -50
     return sum(nn.functional.cross_entropy(one, labels.view(-1)) for one in (view, copied.view(-1, vocab_size)))
 
 
-@pytest.mark.parametrize("loss, needs_logits", [(smoothed, False), (with_z_loss, True), (edited_in_place, True)])
+@pytest.mark.parametrize(
+    "loss, needs_logits", [(smoothed, False), (with_z_loss, True), (of_some_classes, True), (edited_in_place, True)]
+)
 def test_a_loss_function_that_is_set_later(loss, needs_logits):
     model, patched, _ = pair()
     model.loss_function = patched.loss_function = loss
@@ -206,12 +212,15 @@ def test_settings_hooks_and_children_that_change_later():
 
 EDITS = {
     "norm": ("variance = hidden_states.pow(2)", "variance = hidden_states.cumsum(-1).pow(2)", "cumsum"),
-    "rotary": ("return torch.cat((-x2, x1), dim=-1)", "return torch.cat((-x2, x1.clamp(max=40)), -1)", "rotations"),
+    "rotary": ("return torch.cat((-x2, x1), dim=-1)", "return torch.cat((-x2, x1 * 2), -1)", "rotations"),
     "attention": (
         "    if attention_mask is not None:\n",
-        "    attn_weights = attn_weights.clamp(max=20)\n\\0",
+        "    attn_weights = attn_weights.tanh()\n\\0",
         '"eager"',
     ),
+    "rotary, for long inputs": ("    return q_embed, k", "    q_embed[:, :, 99:] *= 2\n\\0", "`99`"),
+    "attention, of the top keys": ("    if attention_mask is not None:\n", "    assert torch.topk\n\\0", "`topk`"),
+    "norm, with a counter": ("        input_dtype =", "        self.variance_epsilon *= 1.0001\n\\0", "its attributes"),
     "head": ("        loss = None\n", "        logits = logits.clamp(max=30)\n\\0", "needs the logits"),
 }
 
@@ -233,9 +242,9 @@ def edited_llama(tmp_path, monkeypatch, old, new):
 def test_an_edited_part_stays_as_it_was(part, tmp_path, monkeypatch):
     model, _ = edited_llama(tmp_path, monkeypatch, *EDITS[part][:2])
     findings = kgen.patch(patched := copy.deepcopy(model))
-    assert {one.part for one in findings if not one.replaced} == {part}
+    assert {one.part for one in findings if not one.replaced} == {part.partition(",")[0]}
     assert all(EDITS[part][2] in reason for reason in left(findings).values())
-    assert f"{part}: left " in str(findings)
+    assert f"{part.partition(',')[0]}: left " in str(findings)
     assert_same_step(model, patched)
 
 
@@ -327,6 +336,48 @@ def test_float64_goes_to_torch():
     model, patched, _ = pair()
     with pytest.warns(Warning):
         assert_same_step(model.double(), patched.double(), tolerance=1e-6)
+
+
+def test_outputs_keep_their_places():
+    output = step(pair()[1], small_batch(padded=False), return_dict=False, use_cache=True)
+    assert len(output) == 3 and output[1] is None
+
+
+def test_a_method_that_the_class_gets_later(monkeypatch):
+    model, patched, _ = pair()
+    monkeypatch.setattr(
+        type(model.model.layers[0].mlp), "forward", lambda self, x: self.down_proj(self.gate_proj(x) + self.up_proj(x))
+    )
+    assert_same_step(model, patched)
+
+
+def test_the_class_of_a_patched_model_builds_a_plain_one():
+    model, patched, _ = pair()
+    assert type(type(patched)(model.config)) is type(model)
+
+
+def test_the_comparison_leaves_a_models_statistics_alone(tmp_path, monkeypatch):
+    old = "        return CausalLMOutputWithPast("
+    model, _ = edited_llama(tmp_path, monkeypatch, old, "        self.seen.append(self.total.add_(1))\n\\0")
+    model.seen, model.total = [], torch.tensor(0)
+    assert not left(kgen.patch(model)) and not model.seen and not model.total
+
+
+def test_a_config_that_asks_for_attention_weights_keeps_them():
+    model, patched, findings = pair(output_attentions=True)
+    assert [*left(findings)] == ["LlamaAttention"] and len(assert_same_step(model, patched).attentions) == 1
+
+
+@pytest.mark.filterwarnings("ignore:kgen's attention does not take")
+def test_under_torch_func():
+    def gradients(model):
+        def loss(weights):
+            return torch.func.functional_call(model, weights, ids, {"labels": ids}).loss
+
+        return torch.func.grad(loss)(dict(model.named_parameters()))
+
+    ids, (model, patched, _) = small_batch(padded=False)["input_ids"], pair("mistral")
+    torch.testing.assert_close(gradients(patched), gradients(model), rtol=1e-3, atol=1e-3)
 
 
 def test_bad_arguments():

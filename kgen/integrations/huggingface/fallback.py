@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from kgen.integrations.huggingface.lazy_mask import lower_triangle, narrowed
 from kgen.ops.attention.problems import LARGEST_HEADS
+from kgen.runtime import compat
 
 _warned: set[tuple[str, str]] = set()
 
@@ -18,6 +19,8 @@ def obstacle(query: Tensor, value: Tensor) -> str | None:
         return str(query.dtype)
     if query.shape[-1] > (largest := LARGEST_HEADS[query.dtype]) or value.shape[-1] > largest:
         return f"heads larger than {largest} in {query.dtype}"
+    if not torch.compiler.is_compiling() and compat.in_func_transform():
+        return "the tensors of a torch.func transform"
     if query.is_cuda:
         return "tensors on an AMD GPU" if torch.version.hip else None
     return None if query.is_cpu or query.is_meta else f"tensors on {query.device.type}"

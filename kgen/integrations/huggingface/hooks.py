@@ -79,7 +79,7 @@ def _refuse(layer: str, config: Any = None, *args: Any, **kwargs: Any) -> None:
 
 
 def watch_class(kind: type) -> None:
-    """For a model that comes out of a pickle, and so never asks for "kgen"."""
+    """Ahead of its models asking for "kgen". One that comes out of a pickle never does."""
     if issubclass(kind, PreTrainedModel):
         with _lock:
             _watched_configs.update(filter(None, [kind.config_class]))

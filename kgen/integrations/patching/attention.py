@@ -15,7 +15,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from kgen.integrations.huggingface import arguments
 from kgen.integrations.huggingface.attention import attend
 from kgen.integrations.huggingface.lazy_mask import additive, lower_triangle
-from kgen.integrations.patching.methods import Left, innermost, methods_of, names_in, tree_of
+from kgen.integrations.patching import vocabulary
+from kgen.integrations.patching.methods import Left, methods_of, names_in, tree_of
 from kgen.integrations.patching.probing import agree, drawn, probing, twin_of
 
 _INTERFACE, _FORMER = "ALL_ATTENTION_FUNCTIONS", "_kgen_former_attention"
@@ -24,23 +25,29 @@ _LIKE_EAGER = "eager", "flash_attention_2", "flash_attention_3", "flash_attentio
 _KNOWN = frozenset(inspect.signature(attend).parameters)
 
 
-def switch(root: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
-    """Gives each layer with the reason why it was left, or "". A model's layers share its masks, so all go or none."""
+def switch(root: torch.nn.Module) -> dict[Any, str | None]:
+    """Gives each attention layer with the reason why it was left, if it was.
+
+    A model makes the masks for all the layers in it, so it changes only if all of those do. So does whatever shares its
+    config.
+    """
     models = [one for one in root.modules() if isinstance(one, PreTrainedModel)]
     reasons = dict(_compared(root))
     reasons |= {one: "it has its own attention" for one in models if not one._can_set_attn_implementation()}
-    blocked = {id(getattr(one, "config", None)): one for one, reason in reasons.items() if reason}
-    for model in models[::-1] * 2:  # inner models first, and again for those that share an outer one's config
-        if cause := next(filter(None, (blocked.get(id(getattr(one, "config", one))) for one in model.modules())), None):
-            blocked.setdefault(id(model.config), cause)
-    switched = [one for model in models if id(model.config) not in blocked for one in model.modules()]
-    for layer, reason in reasons.items():
-        if not reason and layer not in switched:
-            cause = blocked.get(id(layer.config))
-            reasons[layer] = f"it shares its masks with {type(cause).__name__}" if cause else "it is in no model"
-    if "" in reasons.values():
+    culprits = {id(getattr(one, "config", one)): one for one, reason in reasons.items() if reason}
+
+    def culprits_in(model: torch.nn.Module) -> list[Any]:
+        return [culprits[key] for one in model.modules() if (key := id(getattr(one, "config", one))) in culprits]
+
+    while model := next((one for one in models if id(one.config) not in culprits and culprits_in(one)), None):
+        culprits[id(model.config)] = culprits_in(model)[0]
+    switched = {one: None for model in models if id(model.config) not in culprits for one in model.modules()}
+    for layer in [layer for layer, reason in reasons.items() if not reason and layer not in switched]:
+        culprit = culprits.get(id(layer.config))
+        reasons[layer] = f"it shares its masks with {type(culprit).__name__}" if culprit else "it is in no model"
+    if not all(reasons.values()):
         _choose_kgen(root, [one for one in switched if isinstance(vars(one).get("config"), PreTrainedConfig)])
-    return [*reasons.items()]
+    return reasons
 
 
 def _choose_kgen(root: torch.nn.Module, modules: list[Any]) -> None:
@@ -67,7 +74,7 @@ def restore(root: torch.nn.Module) -> None:
                 module.config._attn_implementation_internal = former
 
 
-def _compared(root: torch.nn.Module) -> Iterator[tuple[Any, str]]:
+def _compared(root: torch.nn.Module) -> Iterator[tuple[Any, str | None]]:
     calls: dict[type, list[Any]] = {}
     for layer in root.modules():
         try:
@@ -80,12 +87,12 @@ def _compared(root: torch.nn.Module) -> Iterator[tuple[Any, str]]:
             yield layer, str(left)
         else:
             if calls[kind]:
-                yield layer, ""
+                yield layer, None
 
 
 def _calls_in(method: Any) -> list[tuple[Any, ast.Call, dict[str, Any]]]:
     """Each call of the function that the method takes from the interface, with its eager function and its globals."""
-    nodes, scope, found = [*ast.walk(tree_of(method))], innermost(method).__globals__, []
+    nodes, scope, found = [*ast.walk(tree_of(method))], inspect.unwrap(method).__globals__, []
     for node in nodes:
         if isinstance(node, ast.Assign | ast.AnnAssign):
             match node.value:
@@ -105,12 +112,16 @@ def _compare(layer: Any, eager: Any, call: ast.Call, scope: dict[str, Any]) -> N
         return
     if implementation != "sdpa" and implementation not in _LIKE_EAGER:
         raise Left(f"kgen does not know what its attention, {implementation!r}, computes")
+    if getattr(layer.config, "output_attentions", False):
+        raise Left("its config has output_attentions, and kgen never holds the attention weights")
+    if implementation == "eager":
+        vocabulary.check(eager, vocabulary.ATTENTION, may_compare=True)
     for name in filter(None, (keyword.arg for keyword in call.keywords)):
         if name not in _KNOWN and not arguments.is_harmless(name, None):
             raise Left(f"it passes `{name}` to its attention, which kgen does not know")
     with probing():
         twin = twin_of(layer, with_children=False)
-        twin.training, options = False, dict[str, Any](scaling=0.25)
+        twin.training, options = True, dict[str, Any](scaling=0.25)
         for keyword in call.keywords:
             with suppress(NameError):  # it depends on the call
                 value = eval(compile(ast.Expression(keyword.value), "<option>", "eval"), scope | {"self": twin})

@@ -5,7 +5,7 @@ Unlike a `forward` set on the module, that survives `deepcopy`, pickling and Dat
 
 import ast
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -42,6 +42,7 @@ class _Rotator(ast.NodeTransformer):
 
 
 def rewritten(kind: type, plan: Plan) -> Rewritten:
+    hooks.watch_class(kind)  # now, since that replaces its `forward`
     names = {*dict(plan.children), *plan.rotaries}
     methods = [
         (name, one)
@@ -58,12 +59,34 @@ def _subclass(kind: type, plan: Plan, methods: tuple[tuple[str, FunctionType], .
         name: _method(one, plan if name == "forward" else plan._replace(head=None), regions) for name, one in methods
     }
 
+    @wraps(kind.__init__)  # type: ignore[misc]
+    def initialise(module: Any, *args: Any, **kwargs: Any) -> None:
+        if type(module) is subclass:  # as in `type(model)(config)`, which makes another model
+            module.__class__ = kind
+        kind.__init__(module, *args, **kwargs)  # type: ignore[misc]
+
     def reduce(module: Any, protocol: int) -> Any:
+        if type(module) is not subclass:
+            return object.__reduce_ex__(module, protocol)
         return _blank, (kind, plan), module.__getstate__()
 
     body = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    body |= {name: one for name, one in own.items() if one} | {"_kgen_plan": plan, "__reduce_ex__": reduce}
-    return Rewritten(type(kind.__name__, (kind,), body), regions)
+    body |= {name: _unless_replaced(kind, name, one, own[name]) for name, one in methods if own[name]}
+    body |= {"_kgen_plan": plan, "__init__": initialise, "__reduce_ex__": reduce}
+    subclass = type(kind.__name__, (kind,), body)
+    return Rewritten(subclass, regions)
+
+
+def _unless_replaced(kind: type, name: str, old: FunctionType, new: Any) -> Any:
+    """A method that someone gives the original class later must not stay hidden behind the subclass."""
+
+    @wraps(new)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        current = getattr(kind, name)
+        return (new if current is old else current)(*args, **kwargs)
+
+    method.__code__ = method.__code__.replace()  # type: ignore[attr-defined]  # Dynamo limits the compiles of each
+    return method
 
 
 def _method(method: FunctionType, plan: Plan, regions: list[Region]) -> FunctionType | None:
@@ -87,14 +110,13 @@ def _method(method: FunctionType, plan: Plan, regions: list[Region]) -> Function
 def _blank(kind: type, plan: Plan) -> Any:
     """Pickles name this function. Their process may not have met `"kgen"` attention yet."""
     huggingface.register()
-    hooks.watch_class(kind)
     return object.__new__(rewritten(kind, plan).kind)
 
 
 def original(kind: type) -> type:
-    """FSDP may since have put a class of its own on top."""
+    """FSDP may since have put a class on top. A user's subclass stays, since its `super()` names it."""
     if "_kgen_plan" in vars(kind):
         return kind.__bases__[0]
-    if not hasattr(kind, "_kgen_plan"):
+    if not hasattr(kind, "_kgen_plan") or "forward" in vars(kind):
         return kind
     return type(kind.__name__, tuple(map(original, kind.__bases__)), dict(vars(kind)))

@@ -1,7 +1,8 @@
 """Runs a region with `kgen.fuse`, which traces the children's own `forward`."""
 
+import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import cache
 from typing import Any
 
@@ -22,7 +23,9 @@ _ACTIVATIONS = "transformers.activations", "torch.nn.modules.activation"
 def part_of(name: str, child: Any) -> str:
     """What a module's attribute looks like, or "". Whether it can be fused shows when it is compared."""
     is_module = isinstance(child, torch.nn.Module)
-    if not callable(child) or (is_module and any(one.ndim > 1 and one.shape[0] > 1 for one in child.parameters())):
+    if not callable(child) or isinstance(child, torch.jit.ScriptModule):
+        return ""
+    if is_module and any(one.ndim > 1 and one.shape[0] > 1 for one in child.parameters()):
         return ""
     if is_module and "norm" in type(child).__name__.lower():
         return "norm"
@@ -62,7 +65,19 @@ def runner(name: str, source: str, children: int) -> Callable[..., Any]:
 
 
 def _kinds(args: Any) -> tuple[Any, ...]:
-    return tuple([(type(one), one.dtype, one.ndim, one.device) if torch.is_tensor(one) else type(one) for one in args])
+    return tuple([(type(one), one.dtype, one.ndim, one.device) if torch.is_tensor(one) else _kind(one) for one in args])
+
+
+def _kind(value: Any) -> Any:
+    """A child that is refused must not take others of its class with it."""
+    return id(value) if callable(value) else type(value)
+
+
+def _state(modules: list[torch.nn.Module]) -> Any:
+    values = [value for module in modules for one in module.modules() for value in vars(one).values()]
+    return random.getstate(), [
+        (value, len(value) if isinstance(value, Sized) else 0) for value in values if not torch.is_tensor(value)
+    ]
 
 
 def compare(region: Region, module: torch.nn.Module) -> None:
@@ -75,6 +90,10 @@ def compare(region: Region, module: torch.nn.Module) -> None:
         widths += [size for one in modules for size in getattr(one, "normalized_shape", ())[-1:]]
         operands = [of_all_magnitudes(2, 7, next(iter(widths), 48)) for _ in range(region.operands)]
         plain, args = _plain(region.source), (*children, *operands)
+        before = _state(modules)
+        plain(*args)
+        if _state(modules) != before:
+            raise Left("it changes its attributes or draws random numbers, which a kernel would not")
         traced: Any = trace(plain, args, {})
 
         def fused() -> Any:

@@ -3,7 +3,7 @@
 import ast
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kgen.integrations.patching.fusing import is_left_to_torch
 from kgen.integrations.patching.lazy_logits import LazyLogits
-from kgen.integrations.patching.methods import Left, call, child_called, is_intercepted
+from kgen.integrations.patching.methods import Left, call, child_called, is_intercepted, names_in
 from kgen.integrations.patching.probing import agree, drawn, probing, twin_of
 from kgen.ops.arguments import FLOATS, autocast_dtype
 
@@ -24,6 +24,8 @@ def name_in(model: Any) -> str:
     head = model.get_output_embeddings()
     if not (names := [name for name, child in model.named_children() if child is head]):
         raise Left("no child of the model projects onto a vocabulary")
+    if names[0] not in names_in(type(model).forward):
+        raise Left(f"its own forward does not call {names[0]}")
     if obstacle := _obstacle(head):
         raise Left(obstacle)
     return names[0]
@@ -82,8 +84,9 @@ def finish(output: Any) -> Any:
             return output.made()
         output.projection.has_ended = True
         return None
-    if isinstance(output, Mapping) and any(isinstance(one, LazyLogits) for one in output.values()):
-        return type(output)(**{name: finish(one) for name, one in output.items()})
+    if isinstance(output, dict):  # the key stays, so that a ModelOutput's other entries keep their places
+        for name in [name for name, one in output.items() if isinstance(one, LazyLogits)]:
+            output[name] = finish(output[name])
     return tuple(map(finish, output)) if type(output) is tuple else output
 
 

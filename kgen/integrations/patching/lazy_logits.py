@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import kgen
 from kgen.ops.arguments import autocast_dtype
 
+_ADVICE = 'leave "head" out of kgen.patch(only=...)'
 _METADATA = {Tensor.size, Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device"))}
 
 
@@ -24,25 +25,28 @@ class Projection:
 
     head: torch.nn.Linear
     hidden: Tensor
+    version: int
     autocast: torch.dtype | None
-    steps: list[tuple[Callable[..., Any], int, Any, Any]] = field(default_factory=list)
+    steps: list[tuple[Callable[..., Any], int, list[Any]]] = field(default_factory=list)
     """A function, the number of the logits that it took, and its other arguments. Step n gave the logits n + 1."""
     made: list[Tensor] = field(default_factory=list)
     has_loss: bool = False
     has_ended: bool = False
 
     def as_it_was(self) -> torch.autocast:
+        if self.hidden._version != self.version:
+            raise RuntimeError(f"the head's input was changed in place before the loss: {_ADVICE}")
         return torch.autocast(self.hidden.device.type, self.autocast, enabled=self.autocast is not None)
 
     def values(self, number: int) -> Tensor:
         """All are made at once, so that a change in place reaches just the views that it would have."""
         if not self.made:
             if self.has_ended:
-                raise RuntimeError('these logits were never made: leave "head" out of kgen.patch(only=...)')
+                raise RuntimeError(f"these logits were never made: {_ADVICE}")
             with torch.enable_grad(), self.as_it_was():
                 self.made.append(self.head(self.hidden))
-                for function, taken, args, kwargs in self.steps:
-                    self.made.append(function(self.made[taken], *args, **kwargs))
+                for function, taken, args in self.steps:
+                    self.made.append(function(self.made[taken], *args))
         return self.made[number]
 
 
@@ -57,15 +61,15 @@ class _Formula:
 
 
 class _Placeholder(torch.autograd.Function):
-    """A custom autograd Function gets its tensors without `__torch_function__`. It must not lose their gradient."""
+    """TorchScript and custom autograd Functions go past `__torch_function__`. They get NaN, and then an error."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        return hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], len(weight))
+        return hidden.new_full((), torch.nan, dtype=dtype).expand(*hidden.shape[:-1], len(weight))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        raise RuntimeError('the loss needs real logits: leave "head" out of kgen.patch(only=...)')
+        raise RuntimeError(f"the loss needs real logits: {_ADVICE}")
 
 
 class LazyLogits(Tensor):
@@ -75,7 +79,7 @@ class LazyLogits(Tensor):
 
     @classmethod
     def of(cls, head: torch.nn.Linear, hidden: Tensor) -> "LazyLogits":
-        projection = Projection(head, hidden, autocast_dtype(hidden))
+        projection = Projection(head, hidden, hidden._version, autocast_dtype(hidden))
         return cls._new(projection, _Formula(hidden, projection.autocast or hidden.dtype))
 
     @classmethod
@@ -102,7 +106,7 @@ class LazyLogits(Tensor):
                         projection.has_loss = True
                         return loss
                     if not kwargs and function in _STEPS and (formula := _STEPS[function](logits, *rest)):
-                        projection.steps.append((function, logits.number, rest, kwargs))
+                        projection.steps.append((function, logits.number, rest))
                         return cls._new(projection, formula)
         args, kwargs = tree_map_only(cls, cls.made, (args, kwargs))
         return function(*args, **kwargs)
@@ -114,7 +118,7 @@ def _loss(
     """`F.cross_entropy` hands on its other arguments by name, and they mean what `linear_cross_entropy`'s do."""
     formula, head, weight = logits.formula, logits.projection.head, options.get("weight")
     is_plain = type(target) is Tensor and target.dtype == torch.int64 and target.shape == logits.shape[:1]
-    if logits.ndim != 2 or not is_plain or (size_average, reduce) != (None, None) or (formula.cap or 1) < 0:
+    if logits.ndim != 2 or not is_plain or (size_average, reduce) != (None, None):
         return None
     if weight is not None and weight.requires_grad:
         return None
@@ -161,7 +165,9 @@ def _sliced(logits: LazyLogits, index: Any) -> _Formula | None:
     parts = index if isinstance(index, tuple) else (index,)
     if not parts or not all(isinstance(part, slice) or part is ... for part in parts):
         return None
-    keeps_classes = parts[-1] in (slice(None), ...) or (... not in parts and len(parts) < logits.ndim)
+    slices = [part for part in parts if part is not ...]
+    reaches_classes = len(slices) == logits.ndim or (... in parts and parts[-1] is not ...)
+    keeps_classes = not reaches_classes or slices[-1] == slice(None)
     return replace(logits.formula, hidden=logits.formula.hidden[index]) if keeps_classes else None
 
 

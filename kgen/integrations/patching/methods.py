@@ -25,13 +25,9 @@ def methods_of(kind: type) -> dict[str, FunctionType]:
     return {name: one for name, one in found.items() if isinstance(one, FunctionType)}
 
 
-def innermost(method: Any) -> Any:
-    return inspect.unwrap(method)
-
-
 def names_in(method: Any) -> tuple[str, ...]:
     """The globals and attributes that it mentions."""
-    return getattr(getattr(innermost(method), "__code__", None), "co_names", ())
+    return getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ())
 
 
 def child_called(node: ast.AST) -> str | None:
@@ -48,7 +44,7 @@ def call(function: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
 
 def tree_of(method: FunctionType) -> ast.FunctionDef:
     """A copy, without the decorators. The source must compile to the very code that is running."""
-    function = innermost(method)
+    function = inspect.unwrap(method)
     code = function.__code__
     source = "".join(linecache.getlines(code.co_filename, function.__globals__))
     codes, trees = _compiled(source, code.co_filename)
@@ -70,14 +66,14 @@ def _compiled(source: str, file: str) -> tuple[list[CodeType], dict[tuple[str, i
         return [], {}
     functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
     trees = {(one.name, min([one.lineno, *(line.lineno for line in one.decorator_list)])): one for one in functions}
-    return [*_codes_in(compile(module, file, "exec", dont_inherit=True))], trees
+    return [*codes_in(compile(module, file, "exec", dont_inherit=True))], trees
 
 
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield inner
-            yield from _codes_in(inner)
+            yield from codes_in(inner)
 
 
 def rebuilt(method: Any, tree: ast.FunctionDef, helpers: Mapping[str, Any]) -> FunctionType:
@@ -95,12 +91,14 @@ def rebuilt(method: Any, tree: ast.FunctionDef, helpers: Mapping[str, Any]) -> F
         outer: Any = ast.parse(f"def outer({', '.join(known)}): pass")
         outer.body[0].body = [tree]
         compiled = compile(ast.fix_missing_locations(outer), code.co_filename, "exec", dont_inherit=True)
-        own = next(one for one in _codes_in(compiled) if one.co_qualname == f"outer.<locals>.{tree.name}")
+        own = next(one for one in codes_in(compiled) if one.co_qualname == f"outer.<locals>.{tree.name}")
         code, cells = own.replace(co_qualname=code.co_qualname), tuple(known[name] for name in own.co_freevars)
     function = FunctionType(code, method.__globals__, None, method.__defaults__, cells)
     function.__kwdefaults__ = method.__kwdefaults__
     update_wrapper(function, method)
-    vars(function).update(__wrapped__=inner) if inner else vars(function).pop("__wrapped__")
+    del vars(function)["__wrapped__"]  # it would lead to the old code
+    if inner:
+        vars(function)["__wrapped__"] = inner
     return function
 
 

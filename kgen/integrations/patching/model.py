@@ -8,8 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from kgen.integrations import huggingface
-from kgen.integrations.patching import attention, classes, planning
-from kgen.integrations.patching.fusing import part_of
+from kgen.integrations.patching import attention, classes, planning, rotary
 from kgen.ops.arguments import choice
 
 PARTS = {part: part for part in ("norm", "activation", "rotary", "attention", "head")}
@@ -27,13 +26,12 @@ class Finding(NamedTuple):
 
 class Findings(list[Finding]):
     def __str__(self) -> str:
-        lines = [
-            f"{one.part}: {'replaced' if one.replaced else 'left'} {one.name}"
-            + f" in {one.modules} modules" * (one.modules > 1)
-            + f": {one.reason}" * (not one.replaced)
-            for one in self
-        ]
-        return "\n".join(lines) or "kgen found nothing that it could replace"
+        return "\n".join(map(_line, self)) or "kgen found nothing that it could replace"
+
+
+def _line(finding: Finding) -> str:
+    what = finding.name if finding.modules == 1 else f"{finding.name} in {finding.modules} modules"
+    return f"{finding.part}: replaced {what}" if finding.replaced else f"{finding.part}: left {what}: {finding.reason}"
 
 
 def patch(model: torch.nn.Module, only: Iterable[str] | None = None) -> Sequence[Finding]:
@@ -47,32 +45,41 @@ def patch(model: torch.nn.Module, only: Iterable[str] | None = None) -> Sequence
     """
     names = PARTS if only is None else [only] if isinstance(only, str) else only
     parts = {choice("each name in `only`", name, PARTS) for name in names}
+    outermost = _checked(model)  # only these get a head, since an outer model may read an inner one's logits
     unpatch(model)
     huggingface.register()
-    layers = attention.switch(model) if "attention" in parts else []
-    found = Counter(("attention", type(layer).__name__, reason) for layer, reason in layers)
-    outermost = _outermost(model) if "head" in parts else []  # an outer model may read an inner one's logits
+    rotary.form_of.cache_clear()
+    layers = attention.switch(model) if "attention" in parts else {}
+    found = Counter(("attention", type(layer).__name__, reason or "") for layer, reason in layers.items())
     decisions: dict[Hashable, planning.Decision] = {}
     fused: set[torch.nn.Module] = set()  # kgen.fuse must find their own `forward`
-    for module in (one for one in model.modules() if one not in fused):
+    for module in model.modules():
+        if module in fused or isinstance(module, torch.jit.ScriptModule):
+            continue
         key = planning.likeness(module), module if module in outermost else None
         if key not in decisions:
             decisions[key] = planning.decide(module, parts, module in outermost)
-        module.__class__, reasons = decisions[key]
-        inner = (child for name, child in module.named_children() if reasons.get((part_of(name, child), name)) == "")
-        fused.update(one for child in inner for one in child.modules())
-        found.update((part, f"{type(module).__name__}.{name}", reason) for (part, name), reason in reasons.items())
+        module.__class__, replaced, left = decisions[key]
+        for site in *replaced, *left:
+            found[site.part, f"{type(module).__name__}.{site.name}", left.get(site, "")] += 1
+        for site in replaced:
+            fused.update(child.modules() if (child := module._modules.get(site.name)) is not None else ())
     rows = (Finding(part, name, count, not reason, reason) for (part, name, reason), count in found.items())
     return Findings(sorted(rows, key=lambda one: [*PARTS].index(one.part)))
 
 
 def unpatch(model: torch.nn.Module) -> None:
     """Undoes `patch`."""
-    if not isinstance(model, torch.nn.Module) or not _outermost(model):
-        raise TypeError(f"kgen patches a transformers model, or a module that holds one, not a {type(model).__name__}")
+    _checked(model)
     attention.restore(model)
     for module in model.modules():
         module.__class__ = classes.original(type(module))
+
+
+def _checked(model: object) -> list[torch.nn.Module]:
+    if not isinstance(model, torch.nn.Module) or not (outermost := _outermost(model)):
+        raise TypeError(f"kgen patches a transformers model, or a module that holds one, not a {type(model).__name__}")
+    return outermost
 
 
 def _outermost(module: torch.nn.Module) -> list[torch.nn.Module]:

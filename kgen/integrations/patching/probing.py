@@ -1,6 +1,8 @@
 """Compares a replacement with the original: on the CPU, in float32, with small random weights."""
 
+import copy
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -56,8 +58,15 @@ def twin_of(module: Any, *, with_children: bool = True) -> Any:
             return None
         return drawn(*tensor.shape) if tensor.is_floating_point() else tensor.to("cpu", copy=True)
 
+    def own(value: Any) -> Any:
+        """So that a `forward` which keeps statistics cannot change the module's."""
+        if isinstance(value, Tensor):
+            return redrawn(value)
+        return copy.copy(value) if isinstance(value, list | dict | set | deque) else value
+
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module) | vars(torch.nn.Module()), training=module.training)
+    vars(twin).update({name: own(one) for name, one in vars(module).items()})
+    vars(twin).update(vars(torch.nn.Module()), training=module.training)
     vars(twin).pop("forward", None)
     twin._parameters.update({name: redrawn(one) for name, one in module._parameters.items()})
     twin._buffers.update({name: redrawn(one) for name, one in module._buffers.items()})

@@ -113,11 +113,12 @@ class Fuser(ast.NodeTransformer):
     def __init__(self, method: ast.FunctionDef, fusable: Mapping[str, str], helper: Callable[[Region], str]) -> None:
         """`fusable` has the children that regions may call, with their types. `helper` gives a region's variable."""
         self._method, self._fusable, self._helper = method, fusable, helper
-        loops = [node for node in ast.walk(method) if isinstance(node, (ast.For, ast.While, *_OWN_SCOPES))]
-        self._reads = [
-            (node.id, node.lineno) for node in ast.walk(method) if isinstance(node, ast.Name) and _is_used(node, method)
-        ]
-        self._repeated = [(one.lineno, one.end_lineno or 0) for one in loops if one is not method]
+        nodes = [*ast.walk(method)]
+        assigned = {id(target) for node in nodes if isinstance(node, ast.Assign) for target in node.targets}
+        self._reads = [node for node in nodes if isinstance(node, ast.Name) and id(node) not in assigned]
+        # Their code may run after code that stands below them.
+        self._repeating = [one for one in nodes[1:] if isinstance(one, (ast.For, ast.While, *_OWN_SCOPES))]
+        self._outer = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
 
     def visit(self, node: Any) -> Any:
         if isinstance(node, _OWN_SCOPES) and node is not self._method:
@@ -155,12 +156,9 @@ class Fuser(ast.NodeTransformer):
 
     def _assignments(self, draft: _Draft, first: Any, last: Any) -> Iterator[ast.stmt]:
         """Only the variables that are read later get a value, since each costs a tensor."""
-        again = [lines for lines in self._repeated if lines[0] <= first.lineno]
         holders: dict[str, list[str]] = {}
         for name, value in draft.variables.items():
-            lines = [line for read, line in self._reads if read == name]
-            is_read = any(line >= last.end_lineno or any(a <= line <= b for a, b in again) for line in lines)
-            if is_read or name == _target(last):
+            if name == _target(last) or self._may_read(name, first, last):
                 holders.setdefault(value, []).append(name)
         statements: Any = ast.parse(f"{', '.join(names[0] for names in holders.values())} = ...").body
         statements[0].value = self._call(draft, [*holders])
@@ -170,6 +168,13 @@ class Fuser(ast.NodeTransformer):
             for node in ast.walk(statement):
                 ast.copy_location(node, first)
             yield statement
+
+    def _may_read(self, name: str, first: Any, last: Any) -> bool:
+        """Whether anything may want the variable after the statements from `first` to `last`."""
+        repeated = {id(node) for one in self._repeating if one.lineno <= first.lineno for node in ast.walk(one)}
+        end = last.end_lineno, last.end_col_offset
+        reads = (one for one in self._reads if one.id == name)
+        return name in self._outer or any(id(one) in repeated or (one.lineno, one.col_offset) > end for one in reads)
 
     def _call(self, draft: _Draft, results: list[str]) -> ast.Call:
         children = [ast.Attribute(ast.Name("self", ast.Load()), name, ast.Load()) for name in draft.children]
@@ -181,8 +186,3 @@ def _target(statement: ast.stmt) -> str | None:
         case ast.Assign(targets=[ast.Name(id=name)]):
             return name
     return None
-
-
-def _is_used(name: ast.Name, method: ast.FunctionDef) -> bool:
-    """Anything but a plain assignment needs the variable to have a value."""
-    return not any(isinstance(one, ast.Assign) and name in one.targets for one in ast.walk(method))
