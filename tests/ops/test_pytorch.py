@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import kgen
 from kgen import modes
 from kgen.autotune.operators.registry import operators
+from kgen.ops.rotary.op import Rotary
 from kgen.runtime import compat
 
 
@@ -62,6 +63,11 @@ def write_cache(x, w):
 
 
 # Each takes x of [length, 16] and w of [16].
+def rotary(x, w):
+    tokens, table = (x * w)[None, None], x.detach()[None]
+    return Rotary.operator(tokens, tokens * 2, table.cos(), table.sin(), 1, 8, False, False, False, x.dtype)
+
+
 DIFFERENTIABLE = {
     "softmax": lambda x, w: kgen.softmax(x, 0, scale=0.5, mask=w),
     "log_softmax": lambda x, w: kgen.log_softmax(x * w),
@@ -75,6 +81,7 @@ DIFFERENTIABLE = {
     "gate_attention": gate_attention,
     "varlen_attention": varlen_attention,
     "flex_attention": flex_attention,
+    "rotary": rotary,
 }
 CALLS = DIFFERENTIABLE | {
     "quantize_float8": lambda x, w: [one.float() for one in kgen.quantize_float8(x.T, dim=0)],
@@ -208,7 +215,7 @@ def test_opcheck(name):
 
     with Collect():
         results(CALLS[name], *inputs(3))
-    assert len(calls) == 1 + (name in DIFFERENTIABLE)
+    assert len(calls) == 1 + (name in DIFFERENTIABLE and name != "rotary")  # which is its own backward operator
     for (op, fused), args in calls.items():
         wants = name in DIFFERENTIABLE and "backward" not in op.name() + fused
         fixed = args[2] if name == "cross_entropy" else None  # its weight has no gradient
