@@ -133,9 +133,11 @@ def _signature_defaults(function: Callable[..., Any]) -> Arguments:
 
 
 def swap_all(arguments: Mapping[Any, Any], swap: Callable[[Any], Any]) -> dict[Any, Any]:
-    def visit(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return getattr(value, "_make", tuple)(map(visit, value))
-        return compat.changed_descriptor(value, base=swap(value.base)) if compat.is_descriptor(value) else swap(value)
+    return {name: _swapped(value, swap) for name, value in arguments.items()}
 
-    return {name: visit(value) for name, value in arguments.items()}
+
+def _swapped(value: Any, swap: Callable[[Any], Any]) -> Any:
+    """As a closure that calls itself it would be a cycle, and keep a call's tensors until the next collection."""
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)([_swapped(one, swap) for one in value])
+    return compat.changed_descriptor(value, base=swap(value.base)) if compat.is_descriptor(value) else swap(value)

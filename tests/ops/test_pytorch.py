@@ -1,5 +1,6 @@
 """Every public operator under PyTorch's compiler, exporter and modes."""
 
+import gc
 import io
 from functools import partial
 from unittest import mock
@@ -319,3 +320,20 @@ def test_a_cuda_graph():
     x, w = x.detach().normal_().requires_grad_(), w.detach().requires_grad_()
     graph.replay()
     torch.testing.assert_close(found, results(everything, x, w))
+
+
+@needs_gpu  # the interpreter has cycles of its own
+@each_call
+def test_a_warm_call_leaves_no_tensor_to_the_garbage_collector(name):
+    def step():
+        results = [one for one in tree_leaves(CALLS[name](*inputs())) if one.requires_grad]
+        torch.autograd.backward([one.sum() for one in results])
+
+    step(), step(), gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step(), gc.collect()
+        kept = [one.shape for one in gc.garbage if type(one) is torch.Tensor]
+    finally:
+        gc.set_debug(0), gc.garbage.clear()
+    assert not kept
