@@ -12,7 +12,7 @@ import triton.language as tl
 
 from kgen.primitives.attention.heads import padded
 from kgen.primitives.rounding import narrowed
-from kgen.primitives.tiles import offset, untag
+from kgen.primitives.tiles import offset, unravel, untag
 
 
 @triton.jit
@@ -70,9 +70,7 @@ def _rotate(
     x, out, shape, cos, sin, block, is_transposed,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, PER_PAIR: tl.constexpr, ROWS: tl.constexpr,
 ):
-    row = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    run = row // untag(shape[2])
-    place = run // untag(shape[1]), run % untag(shape[1]), row % untag(shape[2])
+    place = unravel(block * ROWS + tl.arange(0, ROWS)[:, None], shape)
     live = place[0] < untag(shape[0])
     first, second = _load_pairs(x, place, live, PAIRS, ADJACENT, False)
     first_cos, second_cos = _load_pairs(cos, place, live, PAIRS, ADJACENT, PER_PAIR)
@@ -92,7 +90,7 @@ def rotary_by_rows_fp32(
 ):
     """A program takes ROWS pairs of a token and a head. Those of the keys come after the queries'."""
     block, is_transposed = tl.program_id(0), transposed != 0
-    query_blocks = tl.cdiv(untag(query_shape[0]).to(tl.int64) * untag(query_shape[1]) * untag(query_shape[2]), ROWS)
+    query_blocks = tl.cdiv(untag(query_shape[0]) * untag(query_shape[1]) * untag(query_shape[2]), ROWS)
     if block < query_blocks:
         _rotate(query, query_out, query_shape, cos, sin, block, is_transposed, SIZE, PAIRS, ADJACENT, PER_PAIR, ROWS)
     elif key is not None:

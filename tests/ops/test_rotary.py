@@ -66,3 +66,9 @@ def test_more_than_2_to_the_31_elements():
     out = Rotary.operator(q, None, cos, sin, 2, 64, False, False, False, q.dtype)
     last = [one[-1:, -3:].transpose(1, 2) for one in (out, q)]
     assert_accurate(last[0], by_hand, last[1], cos[:, -3:], sin[:, -3:], 64, False, False, dim=-1)
+
+
+def test_more_rows_than_32_bits_can_number_are_refused():
+    query, table = randn(1, 1, 1, 2).expand(2, 2**20, 2**10, 2), randn(1, 2**10, 2)
+    with pytest.raises(ValueError, match="at most"):
+        Rotary.operator(query, None, table, table, 1, 1, False, False, False, torch.float32)

@@ -21,6 +21,8 @@ from kgen.strides import broadcast_strides, ceil_div, contiguous_strides
 from kgen.templates.kernels import kernel_of
 
 TILE, CHECKED_TOKENS = 2048, 64
+# The kernel numbers its rows in 32 bits, since dividing 64-bit numbers would take longer than its loads.
+MOST_ROWS = 2**31 - 2 * TILE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +138,8 @@ class Rotary(BuiltIn, name="rotary"):
                 check_shape(name, tensor.shape, wanted, known)
                 check_float("rotary", tensor.dtype)
         check_float("rotary", self.dtype)
+        if any(one is not None and math.prod(one.shape[:3]) > MOST_ROWS for one in (self.query, self.key)):
+            raise ValueError(f"rotary takes at most {MOST_ROWS} pairs of a token and a head")
         if known["tables"] not in (1, known["batch"]):
             raise ValueError(f"the tables' batch must be 1 or the query's {known['batch']}, not {known['tables']}")
         if not 0 < self.pairs <= min(known["size"] // 2, known["columns"] // (2 - self.per_pair)):
