@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE
+from helpers import DEVICE, needs_gpu
 from small_models import SMALL, calls, small_batch, small_model, transformers  # noqa: F401
 from torch import nn
 
@@ -88,6 +88,40 @@ def test_a_family_gets_every_replacement(family):
         step(patched, small_batch(padded=False))
     nodes = {event.name for event in profile.events() if event.name.endswith("Backward0")}
     assert not nodes & {f"{one}Backward0" for one in ("Rsqrt", "NativeLayerNorm", "Silu", "Gelu", "Neg", "LogSoftmax")}
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+def test_positions_that_the_model_counts_are_not_read_back(family):
+    def searches(model):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            model(small_batch(padded=False)["input_ids"], use_cache=False)
+        return any(event.name == "aten::diff" for event in profile.events())
+
+    model, patched, _ = pair(family)
+    assert searches(model) and not searches(patched)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x[None].remainder_(4), lambda x: x[None, ::2], lambda x: x.view(2, 4).T, lambda x: x[None] % 4]
+)
+def test_counted_positions_that_were_changed_are_searched(change):
+    from kgen.integrations.patching.positions import _counted
+
+    pair()
+    find = transformers.masking_utils.find_packed_sequence_indices
+    assert torch.equal(find(change(_counted(torch.arange(8), 0))), find.__wrapped__(change(torch.arange(8))))
+
+
+@needs_gpu
+def test_a_training_step_never_waits_for_the_gpu():
+    model, ids = pair("qwen3")[1], small_batch(padded=False)["input_ids"]
+    step(model, {"input_ids": ids}, use_cache=False)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = step(model, {"input_ids": ids}, use_cache=False).loss
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
 
 
 def test_the_residual_joins_its_norm(operators):

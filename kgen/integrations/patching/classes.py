@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kgen.integrations import huggingface
 from kgen.integrations.huggingface import hooks
-from kgen.integrations.patching import fusing, head, rotary
+from kgen.integrations.patching import fusing, head, positions, rotary
 from kgen.integrations.patching.methods import call, methods_of, names_in, rebuilt, tree_of
 from kgen.integrations.patching.regions import Fuser, Region
 
@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     """The norms and activations to fuse, each with the name of its type."""
     rotaries: tuple[str, ...] = ()
     head: str | None = None
+    counts_positions: bool = False
 
 
 class Rewritten(NamedTuple):
@@ -47,7 +48,7 @@ def rewritten(kind: type, plan: Plan) -> Rewritten:
     methods = [
         (name, one)
         for name, one in methods_of(kind).items()
-        if names.intersection(names_in(one)) or (plan.head and name == "forward")
+        if names.intersection(names_in(one)) or ((plan.head or plan.counts_positions) and name == "forward")
     ]
     return _subclass(kind, plan, tuple(methods))
 
@@ -102,6 +103,8 @@ def _method(method: FunctionType, plan: Plan, regions: list[Region]) -> Function
 
     Fuser(tree, dict(plan.children), runner).visit(tree)
     _Rotator(plan.rotaries, helper).visit(tree)
+    if plan.counts_positions:
+        positions.Marker(helper).visit(tree)
     if plan.head:
         head.Deferrer(tree, plan.head, helper).visit(tree)
     return rebuilt(method, tree, helpers) if helpers else None

@@ -6,8 +6,9 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
-from kgen.integrations.patching import fusing, head, rotary
+from kgen.integrations.patching import fusing, head, positions, rotary
 from kgen.integrations.patching.classes import Plan, rewritten
 from kgen.integrations.patching.methods import Left, methods_of, names_in, tree_of
 
@@ -69,7 +70,8 @@ def decide(module: Any, parts: Collection[str], has_head: bool) -> Decision:
         while faults := _unfusable(module, fusable):  # without those, the others fall into new regions
             left |= faults
             fusable = {site: word for site, word in fusable.items() if site not in faults}
-        plan = plan._replace(children=_by_name(fusable))
+        is_model = "attention" in parts and isinstance(module, PreTrainedModel)
+        plan = plan._replace(children=_by_name(fusable), counts_positions=is_model and positions.are_counted_by(module))
         kind = type(module) if plan == Plan() else rewritten(type(module), plan).kind
     except Left as reason:
         return Decision(type(module), [], {site: left.get(site, str(reason)) for site in sites})
