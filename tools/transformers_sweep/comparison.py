@@ -19,8 +19,9 @@ from tools.transformers_sweep import cases, configs, inputs, models
 from tools.transformers_sweep.exceptions import REFERENCES
 
 # "insensitive" matched, but would have with wrong attention too. "unused" matched, and never called kgen.
+# "unstable" differs when patched, but does so too when only the last bit of its weights changes.
 # "no model" is a config that only describes a part of another.
-VERDICTS = ["matched", "insensitive", "unused", "refused", "unbuilt", "wrong", "no model"]
+VERDICTS = ["matched", "insensitive", "unused", "unstable", "refused", "unbuilt", "wrong", "no model"]
 TOLERANCE = 2e-4  # of each output's largest value
 
 
@@ -39,7 +40,8 @@ class Subject:
                 try:
                     self.config = make()
                     models.check_size(self.kind, self.config)
-                    self.model = models.build(self.kind, self.config, _reference(model_type, self.kind))
+                    self.reference = _reference(model_type, self.kind)
+                    self.model = models.build(self.kind, self.config, self.reference)
                     self._watch_layers()
                     self.inputs = self._add_cases("")
                 except Exception as error:

@@ -18,19 +18,21 @@ from tools.transformers_sweep.comparison import Subject, described, outcome
 GRADIENT_TOLERANCE = 2e-3
 # A gradient that is 0 by symmetry, as a key's bias has, is all rounding. So this share of the largest counts too.
 FLOOR = 1e-3
+NUDGES = 3
 EXTENTS = "all", "some", "none"
 
 
 def judge(subject: Subject) -> dict[str, Any]:
-    model = models.build(subject.kind, subject.config, subject.model.config._attn_implementation)
+    model = models.build(subject.kind, subject.config, subject.reference)
     try:
         findings = kgen.patch(model)
     except Exception as error:
         return {"verdict": "wrong", "cause": described(error)}
-    found = {label: outcome(partial(case, model), subject.wanted[label]) for label, case in subject.cases.items()}
-    found |= _training(subject, model)
+    found = _outcomes(subject, model)
     faults = [f"{label}: {text}" for label, text in found.items() if text != "matched"]
     verdict = "wrong" if faults else "matched" if any(one.replaced for one in findings) else "unused"
+    if faults and _is_unstable(subject, found):
+        verdict = "unstable"
     replaced = {part: [one.replaced for one in findings if one.part == part] for part in PARTS}
     return {
         "verdict": verdict,
@@ -40,6 +42,26 @@ def judge(subject: Subject) -> dict[str, Any]:
         "parts": {part: EXTENTS[(not all(own)) + (not any(own))] for part, own in replaced.items() if own},
         "left": [f"{one.part} {one.name}: {one.reason}" for one in findings if not one.replaced],
     }
+
+
+def _outcomes(subject: Subject, model: Any) -> dict[str, str]:
+    found = {label: outcome(partial(case, model), subject.wanted[label]) for label, case in subject.cases.items()}
+    return found | _training(subject, model)
+
+
+def _is_unstable(subject: Subject, found: Mapping[str, str]) -> bool:
+    """Whether rounding alone fails each of these cases, as it may where a top-k has ties. No error is excused."""
+    unexplained = {label: text for label, text in found.items() if text != "matched"}
+    if not all(text.startswith("wrong by") for text in unexplained.values()):
+        return False
+    for seed in range(NUDGES):
+        model, generator = models.build(subject.kind, subject.config, subject.reference), torch.manual_seed(seed)
+        for weight in filter(torch.is_floating_point, model.parameters()):
+            weight.data *= 1 + torch.finfo(weight.dtype).eps * torch.randn(weight.shape, generator=generator).sign()
+        nudged = _outcomes(subject, model)
+        if not (unexplained := {label: text for label, text in unexplained.items() if nudged[label] == "matched"}):
+            return True
+    return False
 
 
 def _training(subject: Subject, model: Any) -> dict[str, str]:
