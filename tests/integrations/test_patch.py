@@ -124,6 +124,12 @@ def test_a_training_step_never_waits_for_the_gpu():
     assert loss.isfinite()
 
 
+@pytest.mark.parametrize("family, part", [("gpt2", "attention"), ("llama4_text", "head")])
+def test_a_part_is_found_where_a_model_names_its_children_otherwise(family, part):
+    found = [one for one in kgen.patch(small_model(family, "eager"), only=part) if one.part == part]
+    assert found and all(one.replaced for one in found)
+
+
 def test_the_residual_joins_its_norm(operators):
     step(pair("gemma3_text")[1], small_batch(padded=False))
     assert {"fuse.patch_Gemma3RMSNorm_Add_Gemma3RMSNorm", "fuse.patch_GELUTanh_Mult"} <= set(operators)

@@ -122,7 +122,7 @@ def _compare(layer: Any, eager: Any, call: ast.Call, scope: dict[str, Any]) -> N
     with probing():
         twin = twin_of(layer, with_children=False)
         twin.training, options = True, dict[str, Any](scaling=0.25)
-        for keyword in call.keywords:
+        for keyword in (one for one in call.keywords if one.arg != "dropout"):  # which may ask a child for its rate
             with suppress(NameError):  # it depends on the call
                 value = eval(compile(ast.Expression(keyword.value), "<option>", "eval"), scope | {"self": twin})
                 options |= {keyword.arg: value} if keyword.arg and keyword.arg != "attention_mask" else {}

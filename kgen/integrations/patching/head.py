@@ -113,7 +113,8 @@ def compare(model: Any, name: str, patched: type) -> None:
         head, twin = getattr(model, name), twin_of(model, with_children=False)
         small = torch.nn.Linear(PROBED_HIDDEN, head.out_features, head.bias is not None, dtype=torch.float32)
         hidden = drawn(2, 4, PROBED_HIDDEN, scale=torch.tensor([1.0, 10.0, 100.0, 1.0])[:, None])
-        twin._modules.update({model.base_model_prefix: _Backbone(hidden), name: small})
+        backbone = model.base_model_prefix if model.base_model_prefix in model._modules else "model"
+        twin._modules.update({backbone: _Backbone(hidden), name: small})
         twin.training, ids = True, torch.randint(head.out_features, (2, 4))
         given = {"input_ids": ids, "labels": ids.where(torch.arange(8).view(2, 4) != 6, -100), "return_dict": True}
         if "output_router_logits" in inspect.signature(model.forward).parameters:
