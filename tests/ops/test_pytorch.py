@@ -219,10 +219,11 @@ def test_opcheck(name):
     assert len(calls) == 1 + (name in DIFFERENTIABLE and name != "rotary")  # which is its own backward operator
     for (op, fused), args in calls.items():
         wants = name in DIFFERENTIABLE and "backward" not in op.name() + fused
-        fixed = args[2] if name == "cross_entropy" else None  # its weight has no gradient
+        # The classes' weight and the rotation's tables have no gradient.
+        fixed = {*map(id, {"cross_entropy": args[2:3], "rotary": args[2:4]}.get(name, ()))}
 
         def leaf(one, wants=wants, fixed=fixed):
-            return one.detach().requires_grad_(wants and one.is_floating_point() and one is not fixed)
+            return one.detach().requires_grad_(wants and one.is_floating_point() and id(one) not in fixed)
 
         leaves = tree_map_only(torch.Tensor, leaf, list(args))
         # opcheck compares and differentiates with operators that torch lacks for float8.
