@@ -1,7 +1,8 @@
 """Decorators that tune a Triton kernel, and the classes that define an operator."""
 
 from kgen.autotune.decorators.autotuner import Autotuner, autotune
-from kgen.autotune.decorators.layers import Heuristics, heuristics
+from kgen.autotune.decorators.heuristics import Heuristics, heuristics
+from kgen.autotune.decorators.installation import install, uninstall
 from kgen.autotune.decorators.libentry import LibEntry, libentry
 from kgen.autotune.operators.conformance import check_operator
 from kgen.autotune.operators.declaration import Problem, Variant, Workload
@@ -25,6 +26,8 @@ __all__ = [
     "check_operator",
     "current_gpu",
     "heuristics",
+    "install",
     "libentry",
+    "uninstall",
     "wrapper",
 ]

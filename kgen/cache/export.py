@@ -9,15 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, BinaryIO, get_args
+from typing import Any, BinaryIO, NamedTuple, get_args
 
 from kgen.cache import strict_json
 from kgen.cache.canonical import canonical
 from kgen.cache.files import SQLITE_HEADER, is_database, replace_file
-from kgen.cache.records import Key, Origin, Record, Status, Trial
+from kgen.cache.records import Key, Origin, Record, Specialisation, Status, Trial
 
 # On every line and not in a header, so that files can be joined, filtered and merged line by line.
-FORMAT = 1
+# A line has the first format that can hold it: 2 for a pinned record or a specialisation.
+FORMAT = 2
 MOST_BYTES = 256 * 2**20
 MOST_LINE_BYTES = 8 * 2**20
 
@@ -31,8 +32,17 @@ class ExportError(ValueError):
     """An export cannot be read or written. The message names the file, the line if there is one, and the cause."""
 
 
+class Contents(NamedTuple):
+    entries: list[tuple[Record, list[Trial]]]
+    specialisations: list[Specialisation]
+
+
 def read_export(path: Path) -> list[tuple[Record, list[Trial]]]:
-    """Every record of the file with its trials, or an error: never a part of them."""
+    return read_file(path).entries
+
+
+def read_file(path: Path) -> Contents:
+    """All that the file holds, or an error: never a part of it."""
     try:
         with path.open("rb") as file:
             return read_stream(file, str(path))
@@ -40,12 +50,15 @@ def read_export(path: Path) -> list[tuple[Record, list[Trial]]]:
         raise ExportError(f"cannot read {path}: {error.strerror}") from error
 
 
-def read_stream(file: BinaryIO, name: str) -> list[tuple[Record, list[Trial]]]:
+def read_stream(file: BinaryIO, name: str) -> Contents:
     entries: dict[Key, tuple[Record, list[Trial]]] = {}
     first_lines: dict[Key, int] = {}
+    specialisations = []
     for number, line in _record_texts(_contents(file, name)):
         try:
-            if entry := _from_line(line):
+            if isinstance(entry := _from_line(line), Specialisation):
+                specialisations.append(entry)
+            elif entry:
                 key = entry[0].key
                 if key in entries and _comparable(*entries[key]) != _comparable(*entry):
                     raise ValueError(f"line {first_lines[key]} has another record for the same key; keep one of them")
@@ -53,12 +66,14 @@ def read_stream(file: BinaryIO, name: str) -> list[tuple[Record, list[Trial]]]:
                 first_lines.setdefault(key, number)
         except ValueError as error:
             raise ExportError(f"{name}, line {number}: {error}") from None
-    return list(entries.values())
+    return Contents(list(entries.values()), specialisations)
 
 
-def write_export(path: Path, entries: Iterable[tuple[Record, Sequence[Trial]]]) -> None:
+def write_export(
+    path: Path, entries: Iterable[tuple[Record, Sequence[Trial]]], specialisations: Iterable[Specialisation] = ()
+) -> None:
     """Replaces the file in one step."""
-    lines = export_lines(entries)
+    lines = export_lines(entries, specialisations)
     try:
         if path.exists() and not path.is_file():
             raise ExportError(f"cannot write {path}: it is not a plain file")
@@ -69,7 +84,9 @@ def write_export(path: Path, entries: Iterable[tuple[Record, Sequence[Trial]]]) 
         raise ExportError(f"cannot write {path}: {error.strerror}") from error
 
 
-def export_lines(entries: Iterable[tuple[Record, Sequence[Trial]]]) -> list[bytes]:
+def export_lines(
+    entries: Iterable[tuple[Record, Sequence[Trial]]], specialisations: Iterable[Specialisation] = ()
+) -> list[bytes]:
     """Raises unless `read_export` would take them."""
     lines = []
     for record, trials in sorted(entries, key=lambda entry: entry[0].key):
@@ -78,6 +95,12 @@ def export_lines(entries: Iterable[tuple[Record, Sequence[Trial]]]) -> list[byte
             _from_line(lines[-1])
         except ValueError as error:
             raise ExportError(f"cannot export record {record.id} ({record.key.operator!r}): {error}") from None
+    for call in sorted(specialisations):
+        try:
+            lines.append(f"{json.dumps({'format': 2, 'specialisation': call._asdict()})}\n".encode())
+            _from_line(lines[-1])
+        except (ValueError, TypeError) as error:
+            raise ExportError(f"cannot export a specialisation of {call.operator!r}: {error}") from None
     if sum(map(len, lines)) > MOST_BYTES:
         raise ExportError(f"the export would be over the limit of {MOST_BYTES >> 20} MiB; use --no-trials or a filter")
     return lines
@@ -122,14 +145,14 @@ def _to_line(record: Record, trials: Sequence[Trial]) -> bytes:
         return {name: values[name] for name in names} | {"config": json.loads(values["config"])}
 
     fields = {
-        "format": FORMAT,
+        "format": 2 if record.origin == "pinned" else 1,
         **ordered(record.key._asdict() | vars(record), RECORD_FIELDS),
         "trials": [ordered(vars(trial), TRIAL_FIELDS) for trial in trials],
     }
     return f"{json.dumps(fields)}\n".encode()
 
 
-def _from_line(line: bytes) -> tuple[Record, list[Trial]] | None:
+def _from_line(line: bytes) -> tuple[Record, list[Trial]] | Specialisation | None:
     """None for a blank line."""
     if len(line) > MOST_LINE_BYTES:
         raise ValueError(f"it is over the limit of {MOST_LINE_BYTES >> 20} MiB for one record")
@@ -150,6 +173,8 @@ def _from_line(line: bytes) -> tuple[Record, list[Trial]] | None:
         raise _not_a("format", "a whole number from 1", version)
     if version > FORMAT:
         raise ValueError(f"a newer kgen wrote it (format {version}, and this kgen reads up to {FORMAT}); upgrade kgen")
+    if [*fields] == ["specialisation"]:
+        return Specialisation(**_checked(fields["specialisation"], Specialisation._fields))
     if not isinstance(trials := fields.pop("trials", []), list):
         raise _not_a("trials", "an array", trials)
     values = _checked(fields, RECORD_FIELDS)

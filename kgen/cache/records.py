@@ -32,7 +32,8 @@ class Key(NamedTuple):
 
 
 Status = Literal["won", "lost", "dropped", "wrong", "failed"]
-Origin = Literal["contest", "hint"]
+Origin = Literal["hint", "contest", "pinned"]
+"""A record gives way to one of a later origin."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Record:
     arguments: str = ""
     """An operator's call as JSON, from which its winner can be compiled again. Empty for a decorated kernel."""
     origin: Origin = "contest"
-    """`hint` if an older record's winner was only checked again, and raced no others."""
+    """`hint` if an older record's winner was only checked again, and raced no others. `pinned` if a user chose it."""
 
 
 class Miss(NamedTuple):
@@ -70,6 +71,19 @@ class Miss(NamedTuple):
     sizes: str
     gpu: str
     summary: str
+    arguments: str
+
+
+class Specialisation(NamedTuple):
+    """A call of a decorated kernel that needed a binary of its own, from which a warm-up can compile that again."""
+
+    operator: str
+    dtype: str
+    gpu: str
+    capability: str
+    source: str
+    digest: str
+    """Of all that the binary and its bucket depend on."""
     arguments: str
 
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from kgen.cache.records import CacheError, Key
 
 if TYPE_CHECKING:
+    from sqlite3 import Connection
+
     from sqlite_utils import Database
 
 APPLICATION_ID = int.from_bytes(b"kgen")
@@ -46,9 +48,22 @@ def _add_arguments_and_misses(db: Database) -> None:
         )""")
 
 
+def _add_specialisations(db: Database) -> None:
+    db.execute("""
+        CREATE TABLE specialisations (
+            operator TEXT NOT NULL, dtype TEXT NOT NULL, gpu TEXT NOT NULL, capability TEXT NOT NULL,
+            source TEXT NOT NULL, digest TEXT NOT NULL, arguments TEXT NOT NULL,
+            PRIMARY KEY (operator, dtype, gpu, capability, source, digest)
+        )""")
+
+
 # Append only: a released migration is never edited. Only a write migrates, so reads must cope with every format.
-MIGRATIONS: list[Callable[[Database], None]] = [_create_records_and_trials, _add_arguments_and_misses]
-FIRST_WITH_MISSES = 2
+MIGRATIONS: list[Callable[[Database], None]] = [
+    _create_records_and_trials,
+    _add_arguments_and_misses,
+    _add_specialisations,
+]
+FIRST_WITH_MISSES, FIRST_WITH_SPECIALISATIONS = 2, 3
 # The columns that each format added to `records`.
 RECORD_COLUMNS = [
     ("id", *Key._fields, "variant", "config", "microseconds", "tuned_on", "tuned_at"),
@@ -60,7 +75,7 @@ def record_columns(version: int = len(MIGRATIONS)) -> str:
     return ", ".join(column for added in RECORD_COLUMNS[:version] for column in added)
 
 
-def format_version(db: Database) -> int:
+def format_version(db: Database | Connection) -> int:
     """0 for an empty file. Raises for a file that this kgen must leave alone."""
     # One statement, so that another process's migration is seen whole or not at all.
     application, version, tables = db.execute(

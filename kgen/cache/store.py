@@ -3,6 +3,8 @@
 Each operation opens its own connection, so none is shared between threads or carried over a fork. The journal is
 SQLite's default: WAL is unsafe on NFS, where cluster home folders live, and writes are rare.
 
+Only a write imports sqlite-utils, which takes a second where it finds pandas. A tuned program only reads.
+
 Users may add columns, so every statement names its own.
 """
 
@@ -16,10 +18,10 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from kgen.cache import schema
-from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Trial
+from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Origin, Record, Specialisation, Trial
 
 if TYPE_CHECKING:
     from sqlite_utils import Database
@@ -29,6 +31,12 @@ MOST_NEIGHBOURS = 500
 FORGET_MISS = "DELETE FROM misses WHERE (operator, dtype, layout, sizes, gpu) = (?, ?, ?, ?, ?)"
 TRIAL_COLUMNS = "variant, config, status, microseconds, note"
 MISS_COLUMNS = ", ".join(Miss._fields)
+
+SPECIALISATION_COLUMNS = ", ".join(Specialisation._fields)
+ADD_SPECIALISATION = (
+    f"INSERT INTO specialisations ({SPECIALISATION_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+)
+ORIGINS = get_args(Origin)
 
 Outcome = Literal["added", "replaced", "kept"]
 
@@ -53,15 +61,14 @@ class Store:
             family = f"{_select_records(db)} WHERE operator = :operator AND dtype = :dtype AND layout = :layout"
             # Outwards along the key's index, so that a large family yields the sizes that begin as the bucket's do.
             same, *sides = (
-                db.query(f"{family} AND {condition}", bucket._asdict())
+                _rows(db, f"{family} AND {condition}", bucket._asdict())
                 for condition in (
                     "sizes = :sizes ORDER BY id",
                     f"sizes < :sizes ORDER BY sizes DESC LIMIT {MOST_NEIGHBOURS}",
                     f"sizes > :sizes ORDER BY sizes LIMIT {MOST_NEIGHBOURS}",
                 )
             )
-            # Read to their ends: an unfinished statement would keep its lock after the connection is closed.
-            others = filter(None, chain.from_iterable(zip_longest(*map(list, sides))))
+            others = filter(None, chain.from_iterable(zip_longest(*sides)))
             return [_from_row(row) for row in chain(same, islice(others, MOST_NEIGHBOURS))]
 
     def misses(self, matching: Filter | None = None) -> list[Miss]:
@@ -70,13 +77,27 @@ class Store:
         return [Miss(**row) for row in self._query(sql, values, schema.FIRST_WITH_MISSES)]
 
     def log_miss(self, miss: Miss) -> None:
-        with self._connect(create=True) as db, _write_lock(db):
+        with self._connect(create=True) as connection, _writing(connection) as db:
             # OR IGNORE would also hide a row that a user's NOT NULL column refuses.
             db.execute(f"INSERT INTO misses ({MISS_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", miss)
 
     def forget_miss(self, miss: Miss) -> None:
-        with self._connect() as db, _write_lock(db):
+        with self._connect() as connection, _writing(connection) as db:
             db.execute(FORGET_MISS, miss[:5])
+
+    def specialisations(self, matching: Filter) -> list[Specialisation]:
+        where, values = _selected_by(matching)
+        sql = f"SELECT {SPECIALISATION_COLUMNS} FROM specialisations WHERE {where} ORDER BY rowid"
+        return [Specialisation(**row) for row in self._query(sql, values, schema.FIRST_WITH_SPECIALISATIONS)]
+
+    def has_specialisation(self, call: Specialisation) -> bool:
+        where = " AND ".join(f"{column} = :{column}" for column in call._fields if column != "arguments")
+        sql = f"SELECT 1 FROM specialisations WHERE {where}"
+        return bool(self._query(sql, call._asdict(), schema.FIRST_WITH_SPECIALISATIONS))
+
+    def log_specialisation(self, call: Specialisation) -> None:
+        with self._connect(create=True) as connection, _writing(connection) as db:
+            db.execute(ADD_SPECIALISATION, call)
 
     def get(self, record_id: int) -> Record | None:
         return next(iter(self._select("id = :id", {"id": record_id})), None)
@@ -94,7 +115,7 @@ class Store:
         with self._reading() as db:
             if db is None:
                 return []
-            records = list(db.query(f"{_select_records(db)} WHERE {where} ORDER BY id", values))
+            records = _rows(db, f"{_select_records(db)} WHERE {where} ORDER BY id", values)
             rows = db.execute(
                 f"SELECT record_id, {TRIAL_COLUMNS} FROM trials"
                 f" WHERE record_id IN (SELECT id FROM records WHERE {where}) ORDER BY record_id, position",
@@ -117,7 +138,7 @@ class Store:
 
     def check_writable(self) -> None:
         """Raises unless records can be saved. It creates the file."""
-        with self._connect(create=True) as db, _write_lock(db):
+        with self._connect(create=True) as connection, _writing(connection) as db:
             db.execute("DELETE FROM records WHERE 0")
 
     def check_sound(self) -> None:
@@ -129,7 +150,7 @@ class Store:
             with closing(
                 sqlite3.connect(f"{uri}?mode={'ro' if journal else 'rw'}", self.timeout, uri=True)
             ) as connection:
-                schema.format_version(_database(connection))
+                schema.format_version(connection)
                 [(verdict,)] = connection.execute("PRAGMA integrity_check(1)")
             if verdict != "ok":
                 raise CacheError(f"it is corrupt ({' '.join(verdict.split())})")
@@ -140,54 +161,67 @@ class Store:
     def save(self, record: Record, trials: Sequence[Trial], *, overwrite: bool = False) -> Record:
         """Returns the record that now stands.
 
-        Without `overwrite` that is the first to be written for the key, except that a contest replaces a hint.
+        Without `overwrite` that is the first to be written for the key, unless this one has a later origin. A pinned
+        record stands either way.
         """
-        with self._connect(create=True) as db, _write_lock(db):
+        with self._connect(create=True) as connection, _writing(connection) as db:
             db.execute(FORGET_MISS, record.key[:5])
-            return _put(db, record, trials, overwrite)[0]
+            return _put(db, record, trials, ("hint", "contest") if overwrite else ())[0]
 
     def merge(
-        self, entries: Iterable[tuple[Record, Sequence[Trial]]], *, overwrite: bool = False
+        self,
+        entries: Iterable[tuple[Record, Sequence[Trial]]],
+        specialisations: Iterable[Specialisation] = (),
+        *,
+        overwrite: bool = False,
     ) -> dict[Outcome, int]:
-        """Saves all or none, and counts what became of them."""
+        """Saves all or none, and counts what became of the records."""
         counts: dict[Outcome, int] = {"added": 0, "replaced": 0, "kept": 0}
-        with self._connect(create=True) as db:
+        with self._connect(create=True) as connection:
             # Changed pages wait in memory. Writing one to the file early would shut readers out until the commit.
-            db.execute("PRAGMA cache_spill = OFF")
-            with _write_lock(db):
+            connection.execute("PRAGMA cache_spill = OFF")
+            with _writing(connection) as db:
                 for record, trials in entries:
-                    counts[_put(db, record, trials, overwrite)[1]] += 1
+                    counts[_put(db, record, trials, ORIGINS if overwrite else ())[1]] += 1
+                connection.executemany(ADD_SPECIALISATION, specialisations)
         return counts
+
+    def set_winner(self, record: Record, winner: Trial, origin: Origin) -> bool:
+        """The trials stay as they were measured. False if the record has gone."""
+        with self._connect() as connection, _writing(connection) as db:
+            sql = "UPDATE records SET variant = ?, config = ?, microseconds = ?, origin = ? WHERE id = ?"
+            return db.execute(sql, [winner.variant, winner.config, winner.microseconds, origin, record.id]).rowcount > 0
 
     def delete(self, records: Sequence[Record]) -> int:
         """Deletes these records, but none that has replaced one since it was read, and says how many."""
         if not records:
             return 0
-        with self._connect() as db, _write_lock(db):
+        with self._connect() as connection, _writing(connection) as db:
             return db.conn.executemany("DELETE FROM records WHERE id = ?", [(r.id,) for r in records]).rowcount
 
     def clear(self, matching: Filter) -> int:
-        """Deletes records with their trials, and misses. It says how many records."""
-        if not self.counts(matching) and not self.misses(matching):
+        """Deletes records with their trials, misses and specialisations. It says how many records."""
+        if not (self.counts(matching) or self.misses(matching) or self.specialisations(matching)):
             return 0
         where, values = _selected_by(matching)
-        with self._connect() as db, _write_lock(db):
+        with self._connect() as connection, _writing(connection) as db:
             db.execute(f"DELETE FROM misses WHERE {where}", values)
+            db.execute(f"DELETE FROM specialisations WHERE {where}", values)
             return db.execute(f"DELETE FROM records WHERE {where}", values).rowcount
 
     def _select(self, where: str, values: dict[str, Any]) -> list[Record]:
         with self._reading() as db:
             if db is None:
                 return []
-            rows = list(db.query(f"{_select_records(db)} WHERE {where} ORDER BY id", values))
+            rows = _rows(db, f"{_select_records(db)} WHERE {where} ORDER BY id", values)
         return [_from_row(row) for row in rows]
 
     def _query(self, sql: str, values: dict[str, Any], since: int = 1) -> list[dict[str, Any]]:
         with self._reading(since) as db:
-            return [] if db is None else list(db.query(sql, values))
+            return [] if db is None else _rows(db, sql, values)
 
     @contextmanager
-    def _reading(self, since: int = 1) -> Iterator[Database | None]:
+    def _reading(self, since: int = 1) -> Iterator[sqlite3.Connection | None]:
         """One snapshot of the file, or None if it has not reached the format `since`.
 
         Reading neither creates nor migrates the file, which may be read-only or shared with an older kgen. The fields
@@ -203,13 +237,13 @@ class Store:
             yield db if schema.format_version(db) >= since else None
 
     @contextmanager
-    def _connect(self, *, create: bool = False) -> Iterator[Database]:
+    def _connect(self, *, create: bool = False) -> Iterator[sqlite3.Connection]:
         with self._naming_the_file():
             if create:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, timeout=self.timeout)) as connection:
                 connection.execute("PRAGMA foreign_keys = ON")
-                yield _database(connection)
+                yield connection
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -219,28 +253,31 @@ class Store:
             raise CacheError(f"cannot use the cache at {self.path}: {error}") from error
 
 
-def _database(connection: sqlite3.Connection) -> Database:
-    from sqlite_utils import Database  # late, since it imports pandas where that is installed
-
-    return Database(connection, execute_plugins=False)
+def _rows(db: Database | sqlite3.Connection, sql: str, values: dict[str, Any]) -> list[dict[str, Any]]:
+    cursor = db.execute(sql, values)
+    return [dict(zip((column[0] for column in cursor.description), row, strict=True)) for row in cursor]
 
 
 @contextmanager
-def _write_lock(db: Database) -> Iterator[None]:
+def _writing(connection: sqlite3.Connection) -> Iterator[Database]:
     """One transaction on a migrated file. If it fails, closing the connection rolls it back."""
+    from sqlite_utils import Database
+
+    db = Database(connection, execute_plugins=False)
     # IMMEDIATE waits its turn. A plain BEGIN that reads first fails at once when another writer got ahead.
     db.execute("BEGIN IMMEDIATE")
     schema.migrate(db)
-    yield
+    yield db
     db.commit()
 
 
-def _put(db: Database, record: Record, trials: Sequence[Trial], overwrite: bool) -> tuple[Record, Outcome]:
+def _put(db: Database, record: Record, trials: Sequence[Trial], replaces: Sequence[str]) -> tuple[Record, Outcome]:
+    """A standing record of an origin in `replaces` goes, whatever this one's is."""
     where, values = _equal_to(record.key)
     sql = f"SELECT {schema.record_columns()} FROM records WHERE {where}"
-    found = [_from_row(row) for row in db.query(sql, values)]
+    found = [_from_row(row) for row in _rows(db, sql, values)]
     for standing in found:
-        if not overwrite and (standing.origin, record.origin) != ("hint", "contest"):
+        if standing.origin not in (*replaces, *ORIGINS[: ORIGINS.index(record.origin)]):
             return standing, "kept"
         db.execute("DELETE FROM records WHERE id = ?", [standing.id])
     row = values | vars(record)
@@ -254,7 +291,7 @@ def _put(db: Database, record: Record, trials: Sequence[Trial], overwrite: bool)
     return replace(record, id=record_id), "replaced" if found else "added"
 
 
-def _select_records(db: Database) -> str:
+def _select_records(db: sqlite3.Connection) -> str:
     return f"SELECT {schema.record_columns(schema.format_version(db))} FROM records"
 
 

@@ -5,16 +5,16 @@ import json
 import re
 import sys
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from kgen.cache.durations import parse_duration
-from kgen.cache.export import export_lines, read_export, read_stream, write_export
+from kgen.cache.export import export_lines, read_file, read_stream, write_export
 from kgen.cache.location import cache_path
-from kgen.cache.records import Filter, Record
+from kgen.cache.records import Filter, Origin, Record, Specialisation, Trial
 from kgen.cache.stale import stale
 from kgen.cache.store import Store
 from kgen.cache.text import bucket_text, config_text
@@ -41,6 +41,7 @@ filter_options = together(
     click.option("--gpu", metavar="NAME", help="Only GPUs whose name has this in it."),
 )
 
+id_argument = click.argument("record_id", metavar="ID", type=click.IntRange(0, 2**63 - 1))
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 # Text, since a Path would not tell `-` from `./-`.
 file_argument = click.argument("file", type=click.Path(dir_okay=False, readable=False, allow_dash=True))
@@ -89,6 +90,10 @@ def _count(number: int, one: str = "record", many: str = "records") -> str:
     return f"{number} {one if number == 1 else many}"
 
 
+def _and_specialisations(calls: list[Specialisation]) -> str:
+    return f" and {_count(len(calls), 'specialisation', 'specialisations')}" if calls else ""
+
+
 def _to_delete(filters: dict[str, str | None]) -> Filter:
     # An unset shell variable must not widen a deletion.
     if empty := [name for name, value in filters.items() if value == ""]:
@@ -134,14 +139,12 @@ def list_records(as_json: bool, **filters: str | None) -> None:
 
 
 @cache.command()
-@click.argument("record_id", metavar="ID", type=click.IntRange(0, 2**63 - 1))
+@id_argument
 @json_option
 def show(record_id: int, as_json: bool) -> None:
     """Show one record with every trial."""
     store = _store()
-    if (record := store.get(record_id)) is None:
-        raise click.ClickException(f"there is no record {record_id} in {store.path}; `kgen cache list` shows the ids")
-    trials = store.trials(record)
+    trials = store.trials(record := _record(store, record_id))
     if as_json:
         print_json(_as_json(record) | {"trials": [asdict(t) | {"config": json.loads(t.config)} for t in trials]})
         return
@@ -153,8 +156,69 @@ def show(record_id: int, as_json: bool) -> None:
     if not trials:
         click.echo("No trials are stored.")
         return
-    rows = [(t.status, t.variant, config_text(t.config), microseconds(t.microseconds), t.note) for t in trials]
-    print_table(["trial", "variant", "config", "µs", "note"], rows, numeric=["µs"])
+    rows = [
+        (place, t.status, t.variant, config_text(t.config), microseconds(t.microseconds), t.note)
+        for place, t in enumerate(trials)
+    ]
+    print_table(["N", "trial", "variant", "config", "µs", "note"], rows, numeric=["N", "µs"])
+
+
+@cache.command()
+@id_argument
+@click.argument("place", metavar="N", type=click.IntRange(0))
+@json_option
+def pin(record_id: int, place: int, as_json: bool) -> None:
+    """Make trial N of a record its winner, which tuning then keeps. `kgen cache show ID` numbers the trials.
+
+    \b
+      kgen cache pin 12 3
+    """
+    store = _store()
+    trials = store.trials(record := _record(store, record_id))
+    if place >= len(trials):
+        there = f"its trials are 0 to {len(trials) - 1}" if trials else "it was exported without its trials"
+        raise click.ClickException(f"record {record_id} has no trial {place}: {there}")
+    if (trial := trials[place]).microseconds is None or trial.status in ("wrong", "failed"):
+        raise click.ClickException(printable(f"trial {place} cannot win, since it is {trial.status}: {trial.note}"))
+    _set_winner(store, record, trial, "pinned", as_json)
+
+
+@cache.command()
+@id_argument
+@json_option
+def unpin(record_id: int, as_json: bool) -> None:
+    """Give a pinned record back the winner that tuning found."""
+    store = _store()
+    if (record := _record(store, record_id)).origin != "pinned":
+        raise click.ClickException(f"record {record_id} is not pinned")
+    if not (won := [trial for trial in store.trials(record) if trial.status == "won"]):
+        raise click.ClickException(f"record {record_id} has no trials to go back to; `kgen cache clear` deletes it")
+    _set_winner(store, record, won[0], "contest", as_json)
+
+
+def _record(store: Store, record_id: int) -> Record:
+    if (record := store.get(record_id)) is None:
+        raise click.ClickException(f"there is no record {record_id} in {store.path}; `kgen cache list` shows the ids")
+    return record
+
+
+def _set_winner(store: Store, record: Record, trial: Trial, origin: Origin, as_json: bool) -> None:
+    if not store.set_winner(record, trial, origin):
+        raise click.ClickException(f"record {record.id} has just been replaced or deleted")
+    if as_json:
+        print_json(
+            _as_json(
+                replace(
+                    record,
+                    variant=trial.variant,
+                    config=trial.config,
+                    microseconds=trial.microseconds or 0.0,
+                    origin=origin,
+                )
+            )
+        )
+    else:
+        click.echo(printable(f"Record {record.id} now runs {trial.variant} {config_text(trial.config)}."))
 
 
 @cache.command()
@@ -215,19 +279,20 @@ def export(file: str, no_trials: bool, as_json: bool, **filters: str | None) -> 
     if file != "-" and Path(file).resolve() == store.path.resolve():
         raise click.UsageError(f"{file} is the database itself; name another file, such as records.jsonl")
     entries = [(record, []) for record in store.records(matching)] if no_trials else store.with_trials(matching)
-    if not entries:  # a mistyped filter must not empty a good export
+    calls = store.specialisations(matching)
+    if not (entries or calls):  # a mistyped filter must not empty a good export
         cause = "no records match" if any(filters.values()) else "there are no records"
         raise click.ClickException(f"{cause} in {store.path}, so nothing was written")
     if to_stdout := file == "-":
-        (stream := data_stream("stdout")).writelines(export_lines(entries))
+        (stream := data_stream("stdout")).writelines(export_lines(entries, calls))
         stream.flush()
     else:
-        write_export(Path(file), entries)
+        write_export(Path(file), entries, calls)
     place = "standard output" if to_stdout else str(Path(file))
     if as_json:
         print_json({"exported": len(entries), "path": str(Path(file))}, err=to_stdout)
     else:
-        click.echo(f"Exported {_count(len(entries))} to {place}.", err=to_stdout)
+        click.echo(f"Exported {_count(len(entries))}{_and_specialisations(calls)} to {place}.", err=to_stdout)
 
 
 @cache.command("import")
@@ -236,10 +301,10 @@ def export(file: str, no_trials: bool, as_json: bool, **filters: str | None) -> 
 @json_option
 def import_records(file: str, overwrite: bool, as_json: bool) -> None:
     """Merge an export into the database: all of it, or nothing. A FILE of - is standard input."""
-    entries = read_stream(data_stream("stdin"), "standard input") if file == "-" else read_export(Path(file))
-    if not entries:  # as when the export at the other end of a pipe has failed
+    entries, calls = read_stream(data_stream("stdin"), "standard input") if file == "-" else read_file(Path(file))
+    if not (entries or calls):  # as when the export at the other end of a pipe has failed
         warn("the export holds no records")
-    counts = _store().merge(entries, overwrite=overwrite)
+    counts = _store().merge(entries, calls, overwrite=overwrite)
     if as_json:
         print_json(counts)
     else:
@@ -273,7 +338,7 @@ def prune(older_than: float | None, yes: bool, as_json: bool, **filters: str | N
 @yes_option
 @json_option
 def clear(yes: bool, as_json: bool, **filters: str | None) -> None:
-    """Delete all records and misses, or those that the filters select.
+    """Delete all records, misses and specialisations, or those that the filters select.
 
     \b
       kgen cache clear --op softmax --yes
@@ -281,6 +346,7 @@ def clear(yes: bool, as_json: bool, **filters: str | None) -> None:
     store, matching = _store(), _to_delete(filters)
     logged = len(store.misses(matching))
     and_misses = f" and {_count(logged, 'miss', 'misses')}" if logged else ""
+    and_misses += _and_specialisations(store.specialisations(matching))
     if not yes:
         _confirm_deleting(f"{_count(len(store.records(matching)))}{and_misses} from {store.path}")
     deleted = store.clear(matching)

@@ -20,20 +20,30 @@ from kgen.cli.options import Command, parse_dtype
 def warmup(dtypes: Sequence[str], imports: Sequence[str], **files: Any) -> None:
     """Compile the winners into Triton's cache, and time nothing.
 
-    With no workload, it takes every record from a GPU of this generation, imported ones too.
+    With no workload, it takes every record from a GPU of this generation, imported ones too, and the calls that
+    programs have made of the decorated kernels that --import brings.
 
     \b
       kgen cache import fleet.jsonl && kgen warmup
       kgen warmup --workload serving.toml
+      kgen warmup --import fla.ops.gla
     """
-    prepare(imports)
+    prepare(())
+    from kgen.autotune import install
+    from kgen.autotune.operators.registry import include
     from kgen.cache.store import Store
-    from kgen.serving.warming import recorded_jobs, warm
+    from kgen.serving.warming import recorded_jobs, recorded_launches, warm
 
-    jobs = file_jobs(dtypes, False, **files)
+    if imports:
+        install()  # a library's kernels must be kgen's, as in the program that noted their calls
+    for module in imports:
+        include(module)
+    jobs: Sequence[Any] = file_jobs(dtypes, False, **files)
     if not (files["workload"] or files["model"]):
         store, filters = Store(cache_path()), [Filter(dtype=dtype) for dtype in dtypes] or [Filter()]
-        jobs = recorded_jobs(record for matching in filters for record in store.records(matching))
+        records = (record for matching in filters for record in store.records(matching))
+        calls = (call for matching in filters for call in store.specialisations(matching))
+        jobs = [*recorded_jobs(records), *recorded_launches(calls)]
     count = warm(jobs)
     click.echo(f"{count} buckets are warm.")
     if count < len(jobs):

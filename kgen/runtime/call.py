@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import triton
@@ -12,6 +13,7 @@ from kgen.runtime import compat
 from kgen.runtime.cache import BoundedCache
 from kgen.runtime.compat import Arguments, Grid
 from kgen.runtime.compiler import run_kernel
+from kgen.runtime.device import device_of, gpu_to_watch, made_current
 from kgen.runtime.interpreter import interpret
 from kgen.runtime.launcher import Launcher
 from kgen.runtime.miscompiles import refuse_if_miscompiled
@@ -93,7 +95,7 @@ _launchers: BoundedCache[tuple[Launcher, list[tuple[dict[str, Any], str, Any]]]]
 
 def _key(kernel: Any, arguments: Arguments, knobs: Any = triton.knobs) -> Hashable | None:
     """None if Triton must see each call. For AMD's GPUs it specialises on more than kgen knows of."""
-    if kernel.pre_run_hooks or compat.is_rocm():
+    if kernel.pre_run_hooks or "run" in kernel.__dict__ or compat.is_rocm():
         return None
     settings = compat.active_driver().get_current_device(), knobs.runtime.debug, knobs.compilation.instrumentation_mode
     try:
@@ -116,6 +118,43 @@ def _remembered(key: Any, kernel: Any, launcher: Launcher) -> Launcher:
         # The kernel has a hash by now. The binary refers to the kernel, whose id is therefore not used again.
         _launchers.remember((key[0], kernel.hash, *key[2:]), (launcher, constants))
     return launcher
+
+
+class Relaunch:
+    """Launches calls that all have the specialisation of the one that it is made from, without looking at them."""
+
+    def __init__(self, call: Call) -> None:
+        self._kernel, self._hooks = call.kernel, call.hooks
+        self._gpu = gpu_to_watch(device_of(call.arguments.values()))
+        self._known: tuple[Any, ...] = (None,) * 4
+
+    def launch(self, grid: Any, arguments: Arguments, knobs: Any = triton.knobs) -> Any:
+        kernel, (settings, launcher, values_of, constants) = self._kernel, self._known
+        if (
+            launcher is not None
+            and settings == (kernel.hash, knobs.runtime.debug, knobs.compilation.instrumentation_mode)
+            and not (kernel.pre_run_hooks or "run" in kernel.__dict__)
+            and (self._gpu is None or self._gpu == compat.current_device())
+        ):
+            for scope, name, value in constants:
+                if scope.get(name) is not value:
+                    break
+            else:
+                launcher(evaluate_grid(grid, arguments), values_of(arguments))
+                return launcher.binary
+        with made_current(device := device_of(arguments.values())):
+            binary = Call(kernel, grid, arguments, {}, {}, self._hooks).launch()
+            # A hook may change the arguments, and so the binary.
+            if not (self._hooks or compat.INTERPRETING) and self._gpu in (None, device.index):
+                self._learn(arguments, knobs)
+        return binary
+
+    def _learn(self, arguments: Arguments, knobs: Any) -> None:
+        kernel, names = self._kernel, self._kernel.arg_names
+        if found := _launchers.get(_key(kernel, arguments)):
+            settings = kernel.hash, knobs.runtime.debug, knobs.compilation.instrumentation_mode
+            values_of = itemgetter(*names) if len(names) > 1 else lambda given: [given[name] for name in names]
+            self._known = settings, found[0], values_of, found[1]
 
 
 def evaluate_grid(grid: Any, arguments: Arguments) -> Grid:

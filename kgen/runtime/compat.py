@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ from triton.runtime.jit import JITFunction
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 KERNEL_TYPES = (JITFunction, interpreter.InterpretedFunction)
+# As they were before `kgen.autotune.install()`.
+TritonsAutotuner, TritonsHeuristics = triton.runtime.Autotuner, triton.runtime.Heuristics
 ROCM_REFUSAL = "kgen's operators need an NVIDIA GPU, and this torch is built for AMD's ROCm"
 
 # These are called on every launch, where torch's Python wrappers around them would show.
@@ -37,6 +40,22 @@ def active_driver() -> Any:
         with _driver_lock:
             return driver.active
     return driver._active
+
+
+_benchmarker: ContextVar[Any] = ContextVar("benchmarker", default=None)
+
+
+@contextmanager
+def lent_benchmarker(benchmarker: Callable[..., Any]) -> Iterator[None]:
+    """In the block, this thread gets it from the driver's `get_benchmarker()`."""
+    if "get_benchmarker" not in vars(active := active_driver()):
+        tritons = active.get_benchmarker
+        active.get_benchmarker = lambda: _benchmarker.get() or tritons()
+    token = _benchmarker.set(benchmarker)
+    try:
+        yield
+    finally:
+        _benchmarker.reset(token)
 
 
 def is_rocm() -> bool:

@@ -4,6 +4,7 @@
  *   Launch    a Kernel with a grid and packed parameters, of which some are the addresses of "slots"
  *   run_plan  allocates outputs and workspaces as further slots, and then makes its Launches
  *   describe  gives a tensor's part of a signature
+ *   kinds     gives what a binary depends on, of all a kernel's arguments
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -360,20 +361,23 @@ typedef struct {
   int (*view)(void *tensor, DLTensor *out);
 } DLPackExchange;
 
-/* describe(api, types, otherwise, tensor): its device, dtype, alignment, sizes and strides as bytes. A tensor that is
- * not of these very types, or that DLPack cannot show, is left to the function `otherwise`. */
+/* False for a tensor that is not of these very types, or that DLPack cannot show. */
+static int shows(PyObject *capsule, PyObject *types, PyObject *tensor, DLTensor *view) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(types); i++) {
+    if (PyTuple_GET_ITEM(types, i) != (PyObject *)Py_TYPE(tensor)) continue;
+    const DLPackExchange *api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (api && api->major == 1 && api->view && !api->view(tensor, view)) return 1;
+    PyErr_Clear();
+  }
+  return 0;
+}
+
+/* describe(api, types, otherwise, tensor): its device, dtype, alignment, sizes and strides as bytes. A tensor that
+ * cannot be shown is left to the function `otherwise`. */
 static PyObject *describe(PyObject *module, PyObject *const *given, Py_ssize_t count) {
   if (count != 4 || !PyTuple_Check(given[1])) return PyErr_Format(PyExc_TypeError, "describe takes four arguments");
-  const DLPackExchange *api = PyCapsule_GetPointer(given[0], "dlpack_exchange_api");
-  PyObject *tensor = given[3];
   DLTensor view;
-  int is_plain = 0;
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(given[1]); i++)
-    is_plain |= PyTuple_GET_ITEM(given[1], i) == (PyObject *)Py_TYPE(tensor);
-  if (!is_plain || !api || api->major != 1 || !api->view || api->view(tensor, &view)) {
-    PyErr_Clear();
-    return PyObject_CallOneArg(given[2], tensor);
-  }
+  if (!shows(given[0], given[1], given[3], &view)) return PyObject_CallOneArg(given[2], given[3]);
   size_t each = view.kind.rank * sizeof *view.shape;
   PyObject *bytes = PyBytes_FromStringAndSize(NULL, sizeof view.kind + 2 * each + 1);
   if (!bytes) return NULL;
@@ -381,6 +385,59 @@ static PyObject *describe(PyObject *module, PyObject *const *given, Py_ssize_t c
   if (each) end = mempcpy(mempcpy(end, view.shape, each), view.strides, each);
   *end = ((uintptr_t)view.data + view.byte_offset) % ALIGNMENT;
   return bytes;
+}
+
+/* Writes a letter for the value's type, and what else matters of it. Returns the end, or NULL if it is not plain. */
+static char *write_kind(char *end, PyObject *capsule, PyObject *types, PyObject *value, int is_exact) {
+  DLTensor view;
+  if (value == Py_None || PyBool_Check(value)) {
+    *end++ = value == Py_None ? 'n' : value == Py_True ? 'T' : 'F';
+  } else if (PyLong_CheckExact(value)) {
+    int overflow;
+    long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow) return NULL;
+    *end++ = 'i';
+    if (is_exact) return mempcpy(end, &number, sizeof number);
+    *end++ = (number == 1) | !(number & 15) << 1 | (number == (int32_t)number) << 2;
+  } else if (PyFloat_CheckExact(value)) {
+    double number = PyFloat_AS_DOUBLE(value);
+    *end++ = 'f';
+    if (is_exact) return mempcpy(end, &number, sizeof number);
+  } else if (!is_exact && shows(capsule, types, value, &view)) {
+    view.kind.rank = ((uintptr_t)view.data + view.byte_offset) % ALIGNMENT == 0; /* in place of the rank */
+    *end++ = 't';
+    return mempcpy(end, &view.kind, sizeof view.kind);
+  } else {
+    return NULL;
+  }
+  return end;
+}
+
+/* kinds(api, types, otherwise, loose, arguments): as in specialisation.py. The plain values become bytes. If there
+ * are others, a tuple has the bytes and `otherwise(value, is_exact)` of each. */
+static PyObject *kinds(PyObject *module, PyObject *const *given, Py_ssize_t count) {
+  if (count != 5 || !PyTuple_Check(given[1]) || !PyAnySet_Check(given[3]) || !PyDict_Check(given[4]))
+    return PyErr_Format(PyExc_TypeError, "kinds takes five arguments");
+  char text[MOST_BYTES], *end = text, *next;
+  PyObject *name, *value, *others = NULL, *key = NULL;
+  for (Py_ssize_t at = 0; PyDict_Next(given[4], &at, &name, &value);) {
+    int is_exact = PySet_Contains(given[3], name) != 1;
+    int has_room = end + 1 + sizeof(DLTensor) < text + sizeof text;
+    if (has_room && (next = write_kind(end, given[0], given[1], value, is_exact))) {
+      end = next;
+      continue;
+    }
+    if (has_room) *end++ = '?';
+    PyObject *kind = PyObject_CallFunctionObjArgs(given[2], value, is_exact ? Py_True : Py_False, NULL);
+    int is_kept = kind && (others || (others = PyList_New(0))) && !PyList_Append(others, kind);
+    Py_XDECREF(kind);
+    if (!is_kept) goto done;
+  }
+  key = PyBytes_FromStringAndSize(text, end - text);
+  if (key && others) Py_SETREF(key, PyList_Append(others, key) ? NULL : PyList_AsTuple(others));
+done:
+  Py_XDECREF(others);
+  return key;
 }
 
 /* The module */
@@ -405,8 +462,10 @@ static PyTypeObject LaunchType = {
     .tp_call = (ternaryfunc)launch_call,
 };
 
-static PyMethodDef functions[] = {
-    {"run_plan", (PyCFunction)run_plan, METH_FASTCALL}, {"describe", (PyCFunction)describe, METH_FASTCALL}, {NULL}};
+static PyMethodDef functions[] = {{"run_plan", (PyCFunction)run_plan, METH_FASTCALL},
+                                  {"describe", (PyCFunction)describe, METH_FASTCALL},
+                                  {"kinds", (PyCFunction)kinds, METH_FASTCALL},
+                                  {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kgen_launcher", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit_kgen_launcher(void) {

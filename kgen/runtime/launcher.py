@@ -18,6 +18,7 @@ from kgen.primitives.cluster import LARGEST_CLUSTER, is_in_clusters
 from kgen.runtime.compat import INTERPRETING, Grid, active_driver, is_profiled
 from kgen.runtime.deferral import deferring_tritons_launcher
 from kgen.runtime.signature import describe_tensors_with
+from kgen.runtime.specialisation import find_kinds_with
 
 Step = Callable[[Sequence[Any]], object]
 """Works on the slots of a call: its arguments, then its outputs, then its workspaces."""
@@ -108,6 +109,7 @@ def _build() -> ModuleType | None:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return None
     describe_tensors_with(module)
+    find_kinds_with(module)
     return module
 
 

@@ -71,8 +71,8 @@ def serve(connection: Connection, gpu: int | None, find_operator: Callable[[str]
 
 def _fulfil(order: Order, operator: Operator, monitor: "_Reporter") -> Outcome:
     task = Job(operator, order.workload).task()
-    hit = next((record for record in order.stored if record.key == task.key and record.origin == "contest"), None)
-    if hit and not order.force and (winner := adopt(task, hit)):
+    hit = next((record for record in order.stored if record.key == task.key and record.origin != "hint"), None)
+    if hit and (hit.origin == "pinned" or not order.force) and (winner := adopt(task, hit)):
         outcome = Outcome(hit)
     else:
         record, trials = make_record(task, order.stored, in_a_hurry=False, monitor=monitor)

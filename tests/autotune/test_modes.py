@@ -15,11 +15,11 @@ from user_operators import operator, twice, variant
 
 import kgen
 from kgen.autotune import Buffer, autotune, libentry
-from kgen.autotune.operators import serial
 from kgen.autotune.operators.jobs import Job
 from kgen.autotune.operators.registry import operators
 from kgen.autotune.tuner.contest import hold_contest
 from kgen.cache.records import Filter
+from kgen.runtime import serial
 
 BLOCKS = 16, 32, 64, 128
 

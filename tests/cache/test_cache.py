@@ -320,6 +320,7 @@ def test_a_database_in_trouble_costs_one_warning(trouble, words, store, monkeypa
                 connecting_with(monkeypatch, "PRAGMA query_only = ON")
             case "full":
                 connecting_with(monkeypatch, "PRAGMA max_page_count = 1")
+                monkeypatch.setattr("kgen.autotune.decorators.call_log.to_json", lambda *_: "x" * 10_000)
                 monkeypatch.setattr("kgen.autotune.decorators.autotuner.KernelTask.summary", lambda task: "x" * 10_000)
             case "corrupt":
                 store.path.write_bytes(b"my thesis " * 500)

@@ -14,6 +14,7 @@ needs_no_driver = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), rea
     [
         "test_launches.py",
         pytest.param("test_c_launcher.py", marks=needs_no_driver),
+        "test_decorated_binaries.py",
         "test_formulas.py",
         "test_serving.py",
         "test_llm_step_compiles.py",

@@ -1,40 +1,34 @@
 """Autotuner: supplies the fastest of a list of configs."""
 
+import time
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import torch
 import triton
-from torch import Tensor
 from triton import Config
 
-from kgen.autotune.decorators.descriptors import has_descriptor
-from kgen.autotune.decorators.layers import Arrival, Heuristics, Launch, Layer
+from kgen import modes
+from kgen.autotune.decorators.attributes import Timings, publish
+from kgen.autotune.decorators.call_log import CallLog
+from kgen.autotune.decorators.decisions import Decisions, picks_of
+from kgen.autotune.decorators.layers import Arrival, Chosen, Launch, Layer
+from kgen.autotune.decorators.options import known, validate
 from kgen.autotune.decorators.reference import Reference
-from kgen.autotune.decorators.task import KernelTask
-from kgen.autotune.tuner.candidates import OPTION_DEFAULTS, Candidate, Choose, chosen_options
+from kgen.autotune.decorators.scratch import Copier
+from kgen.autotune.decorators.task import KernelTask, cache_key
+from kgen.autotune.tuner.candidates import OPTION_DEFAULTS, Choose, values_of
 from kgen.autotune.tuner.selection import Selector
-from kgen.runtime import compat
-from kgen.runtime.cache import BoundedCache
-from kgen.runtime.call import Arguments, Call
-from kgen.runtime.device import gpu_to_watch, tensors_in
-from kgen.runtime.signature import NoSignature, signature
-from kgen.runtime.source import functions_in
+from kgen.runtime.call import Arguments, Call, swap_all
+from kgen.runtime.compat import TritonsAutotuner
+
+# The steps of Triton's tuning. A subclass that has its own needs Triton's `run`, which calls them.
+TRITONS_STEPS = ("_bench", "prune_configs", "check_disk_cache")
 
 
-class Decision(NamedTuple):
-    """A choice, in the form that is quickest to follow again."""
-
-    steps: list[Arguments | Heuristics]
-    launch: Launch
-    configs: list[tuple["Autotuner", Config]]
-    inner_key: Arguments
-    """The part of the key that inner layers supply, and that is therefore checked afterwards."""
-    gpu: int | None
-
-
-class Autotuner(Layer, triton.runtime.Autotuner):
+class Autotuner(Layer, TritonsAutotuner):
     """Stacked Autotuners are tuned as one, over every combination of their configs."""
 
     best_config: Config
@@ -55,63 +49,67 @@ class Autotuner(Layer, triton.runtime.Autotuner):
         bucket: Mapping[str, Callable[[Any], Any]] | None = None,
         reference: Reference | None = None,
         max_trials: int | None = None,
+        read_only: Sequence[str] = (),
     ) -> None:
         Layer.__init__(self, fn)
-        if isinstance(key, str):
-            raise TypeError(f"key is a list of argument names: write key=[{key!r}]")
-        key = self._known("key", key, self.arg_names, tolerant=True)
-        self._known("prune_configs_by", prune_configs_by, ["early_config_prune", "perf_model", "top_k"], tolerant=True)
-        # Triton's constructor sets the attributes that torch.compile reads.
-        triton.runtime.Autotuner.__init__(
+        # torch passes the last, which Triton ignores too.
+        pruning = ["early_config_prune", "perf_model", "top_k", "configs_top_k"]
+        known(self, "prune_configs_by", prune_configs_by, pruning, tolerant=True)
+        # Triton's constructor sets the attributes that torch.compile and libraries read.
+        TritonsAutotuner.__init__(
             self,
             fn,
             self.arg_names,
-            list(configs or ()),
-            key,
-            self._known("reset_to_zero", reset_to_zero, self.arg_names),
-            self._known("restore_value", restore_value, self.arg_names),
+            configs if isinstance(configs, list) else list(configs or ()),
+            known(self, "key", key, self.arg_names, tolerant=True),
+            known(self, "reset_to_zero", reset_to_zero, self.arg_names, tolerant=type(self) is not Autotuner),
+            known(self, "restore_value", restore_value, self.arg_names, tolerant=type(self) is not Autotuner),
             pre_hook=pre_hook,
             post_hook=post_hook,
             prune_configs_by=prune_configs_by,
             do_bench=do_bench,
         )
         self.bucket, self.reference, self.max_trials = dict(bucket or {}), reference, max_trials
-        self._users_bench, self._users_hooks = do_bench, (pre_hook, post_hook)
-        self._key_names = [name for tuner in self._autotuners for name in tuner.keys]
-        self._selector = Selector()
-        self._decisions: BoundedCache[Decision] = BoundedCache()
-        self._validate()
+        self.read_only = known(self, "read_only", read_only, self.arg_names)
+        # Those that Triton makes for `reset_to_zero` and `restore_value`, whose work kgen does itself.
+        self._tritons_hooks = [None if pre_hook else self.pre_hook, None if post_hook else self.post_hook]
+        # The entries of `cache` that kgen made. Any other is a config that the program asks for.
+        self._published: dict[Hashable, Config] = {}
+        self._timings: Timings | Callable[[], Timings] | None = None
+        self._warned_of: set[str] = set()
+        self._link()
+        validate(self)
 
-    def _known(self, option: str, names: Any, known: Sequence[str], *, tolerant: bool = False) -> list[str]:
-        """`tolerant` is for mistakes that Triton 3.6 passes over, and that working kernels therefore have."""
-        names = list(names or ())
-        for name in names:
-            if name not in known:
-                message = f"{option} of {self.__name__} names {name!r}, which is not one of {list(known)}"
-                if not tolerant:
-                    raise ValueError(message)
-                warnings.warn(f"{message}, and is ignored", stacklevel=4)
-        return [name for name in names if name in known]
+    def _link(self) -> None:
+        super()._link()
+        if any(getattr(type(self), step) is not getattr(TritonsAutotuner, step) for step in TRITONS_STEPS):
+            self._runs.append((self, None))
+        self._selector, self._decisions, self._log = Selector(), Decisions(self), CallLog()
+        self._configs_seen: list[list[Config]] = []
 
-    def _validate(self) -> None:
-        if not all(isinstance(config, Config) for config in self.configs):
-            raise TypeError(f"the configs of {self.__name__} must be triton.Config objects")
-        self._known("bucket", self.bucket, self.keys)
-        functions = {f"the bucket for {name}": function for name, function in self.bucket.items()}
-        for option, function in (functions | {"reference": self.reference, "do_bench": self._users_bench}).items():
-            if function is not None and not callable(function):
-                raise TypeError(f"{option} of {self.__name__} must be a function, not {function!r}")
-        if self.max_trials is not None and (type(self.max_trials) is not int or self.max_trials < 1):
-            raise ValueError(f"max_trials of {self.__name__} must be a positive integer, not {self.max_trials!r}")
-        top_k = self.configs_top_k
-        if self.perf_model and not (isinstance(top_k, int) or (isinstance(top_k, float) and top_k <= 1)):
-            raise TypeError(f"top_k of {self.__name__} must be an integer or a fraction up to 1.0, not {top_k!r}")
-        for inner in self._autotuners[1:]:
-            if both := self._tuned_names() & inner._tuned_names():
-                raise TypeError(f"@autotune is applied twice to {self.__name__} for {', '.join(sorted(both))}")
+    @property
+    def do_bench(self) -> Callable[..., Any]:
+        return self._do_bench or triton.runtime.driver.active.get_benchmarker()
+
+    @do_bench.setter
+    def do_bench(self, function: Callable[..., Any] | None) -> None:
+        self._do_bench = function
+
+    @property
+    def configs_timings(self) -> Timings:
+        """Of the latest tuning, or of the latest record that was read."""
+        if callable(self._timings):
+            self._timings = self._timings()
+        if self._timings is None:
+            raise AttributeError(f"{self.__name__} has no configs_timings until it is tuned")
+        return self._timings
+
+    @configs_timings.setter
+    def configs_timings(self, timings: Timings) -> None:
+        self._timings = timings
 
     def _tuned_names(self) -> set[str]:
-        return {name for config in self.configs for name in _values_of(config)}
+        return {name for config in self.configs for name in values_of(config)}
 
     def _trace(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Dynamo only gets here if it cannot put the kernel in its graph."""
@@ -129,7 +127,7 @@ class Autotuner(Layer, triton.runtime.Autotuner):
         named = dict(given[:positional])
         keywords = dict(given[len(named) :]) | call.supplied
         if self.early_config_prune:
-            configs = list(self.early_config_prune(list(configs), named, **keywords))
+            configs = list(self.early_config_prune(list(configs), named, **keywords) or ())
         if self.perf_model:
             top_k = self.configs_top_k
             count = max(1, int(len(self.configs) * top_k) if isinstance(top_k, float) else top_k)
@@ -139,83 +137,53 @@ class Autotuner(Layer, triton.runtime.Autotuner):
         return configs
 
     def _apply(self, config: Config, call: Call) -> Call:
-        values = _values_of(config)
+        values = values_of(config)
         if not (values.keys().isdisjoint(call.given) and values.keys().isdisjoint(call.supplied)):
             both = values.keys() & (call.given.keys() | call.supplied.keys())
             raise ValueError(f"{self.__name__} tunes {', '.join(sorted(both))}, so nothing else may supply that")
         hooks = (*call.hooks, config.pre_hook) if config.pre_hook else call.hooks
         return Call(call.kernel, call.grid, call.given, call.defaults | OPTION_DEFAULTS, call.supplied | values, hooks)
 
-    def _choose(self, call: Call, arrival: Arrival) -> tuple[Call, bool]:
-        task = KernelTask(self, call, arrival)
-        choice = self._selector.choose(task)
-        for tuner, config in zip(self._autotuners, choice.candidate.configs, strict=True):
-            tuner.best_config = config
-        if choice.settled:
-            self._note_decision(task, choice.candidate)
-        return choice.candidate.calls[0], choice.settled
+    def _task(self, call: Call, arrival: Arrival) -> KernelTask:
+        if self._configs_seen != (configs := [list(tuner.configs) for tuner in self._autotuners]):
+            validate(self, warn=False)
+            self._selector, self._configs_seen = Selector(), configs
+        return KernelTask(self, call, arrival)
+
+    def _choose(self, call: Call, arrival: Arrival) -> Chosen:
+        task, start = self._task(call, arrival), time.perf_counter()
+        try:
+            choice = self._selector.choose(task)
+        except modes.NotTunedError:
+            self._log.note(self, call, arrival, call, task.bucket.sizes)  # so that the next warm-up covers it
+            raise
+        (chosen,) = choice.candidate.calls
+        self._log.note(self, call, arrival, chosen, task.bucket.sizes)
+        publish(task, choice, time.perf_counter() - start)
+        if not choice.settled:
+            return chosen, None
+        self._decisions.note(task, choice.candidate, picks := picks_of(task, choice.candidate))
+        return chosen, picks
 
     def _compile(self, call: Call, arrival: Arrival) -> list[Any]:
-        return [candidate.calls[0].compile() for candidate in KernelTask(self, call, arrival).candidates]
-
-    def _decision_key(self, arguments: Arguments, form: Hashable) -> Hashable:
-        key = [form, signature(map(arguments.get, self._key_names))]
-        for value in arguments.values():
-            if type(value) is Tensor:
-                key += value.dtype, value.get_device()
-            elif type(value) is not int:
-                key += value is None, *functions_in((value,))
-                for tensor in tensors_in((value,)):
-                    key += tensor.dtype, tensor.get_device()
-        return tuple(key)
-
-    def _note_decision(self, task: KernelTask, candidate: Candidate) -> None:
-        call, (chosen,) = task.call, candidate.calls
-        if chosen.hooks and has_descriptor(chosen) and len(self._layers) > len(self._autotuners):
-            return  # an inner heuristic may read what a hook does to a descriptor, and a decision runs its hooks last
-        taken = call.given.keys() | call.supplied.keys()
-        steps: list[Any] = [{name: value for name, value in OPTION_DEFAULTS.items() if name not in taken}]
-        configs = dict(zip(self._autotuners, candidate.configs, strict=True))
-        steps[0] |= _values_of(configs[self])
-        steps += [_values_of(configs[layer]) if layer in configs else layer for layer in self._layers[1:]]
-        inner_key = {name: chosen.supplied[name] for name in self._key_names if name in chosen.supplied.keys() - taken}
-        if any(True for _ in tensors_in(inner_key.values())):
-            return
-        positional = task.arrival.positional
-        try:
-            key = self._decision_key(call.arguments, (positional, *list(call.given)[positional:]))
-        except NoSignature:
-            return
-        decision = Decision(steps, _launch_like(chosen), list(configs.items()), inner_key, gpu_to_watch(task.device))
-        self._decisions.remember(key, decision)
+        return [candidate.calls[0].compile() for candidate in self._task(call, arrival).candidates]
 
     def _recall(self, arguments: Arguments, form: Hashable) -> Launch | None:
-        try:
-            steps, launch, configs, inner_key, gpu = self._decisions[self._decision_key(arguments, form)]
-        except (KeyError, NoSignature):
-            return None
-        if gpu is not None and gpu != compat.current_device():
-            return None
-        for step in steps:
-            if isinstance(step, dict):
-                arguments.update(step)
-            else:
-                step._supply(arguments)
-        if inner_key and not inner_key.items() <= arguments.items():
-            return None
-        for tuner, config in configs:
-            tuner.best_config = config
-        return launch
+        return self._decisions.recall(arguments, form)
 
-
-def _launch_like(call: Call) -> Launch:
-    kernel, hooks = call.kernel, call.hooks
-    return lambda grid, arguments: Call(kernel, grid, arguments, {}, {}, hooks).launch()
-
-
-def _values_of(config: Config) -> Arguments:
-    # Every Config has a num_warps. One left at Triton's default gives way to the caller's or another layer's.
-    return config.kwargs | chosen_options(config)
+    def _pass_on(self, method: str, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        """kgen cannot see what a config does below, so Triton tunes."""
+        if extras := [name for name in ("bucket", "reference", "max_trials") if getattr(self, name)]:
+            raise TypeError(f"{extras[0]} of {self.__name__} needs kgen's decorators below, each with its own `run`")
+        key = cache_key(self, dict(zip(self.arg_names, args, strict=False)) | kwargs)
+        if method == "run" and key is not None and key not in self.cache:
+            if (mode := modes.current()) != "tune":
+                message = f"Triton tunes {self.__name__} although the mode is {mode}: kgen cannot see below its tuner"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            with suppress(torch.OutOfMemoryError):
+                copy = Copier()
+                TritonsAutotuner.run(self, *swap_all(dict(enumerate(args)), copy).values(), **swap_all(kwargs, copy))
+        return getattr(TritonsAutotuner, method)(self, *args, **kwargs)
 
 
 def autotune(
@@ -235,6 +203,7 @@ def autotune(
     bucket: Mapping[str, Callable[[Any], Any]] | None = None,
     reference: Reference | None = None,
     max_trials: int | None = None,
+    read_only: Sequence[str] = (),
 ) -> Callable[[Any], Autotuner]:
     """Times `configs` once for each value of the arguments named in `key`, and stores the winner.
 
@@ -244,18 +213,29 @@ def autotune(
 
     `bucket` maps a name in `key` to a function that rounds it, so that near values share a winner. `reference` maps
     a dict of the arguments to a dict of the expected outputs. `max_trials` is the most configs to try.
+    `read_only` names tensors that neither the kernel nor a hook writes to, and that therefore need no copy.
     """
-    return lambda fn: Autotuner(
-        fn,
-        configs,
-        key,
-        prune_configs_by,
-        reset_to_zero,
-        restore_value,
-        pre_hook,
-        post_hook,
-        do_bench=do_bench,
-        bucket=bucket,
-        reference=reference,
-        max_trials=max_trials,
-    )
+
+    def decorate(fn: Any) -> Autotuner:
+        # After `install()`, what a library does to Triton's class must reach this kernel too.
+        kind = triton.runtime.Autotuner if issubclass(triton.runtime.Autotuner, Autotuner) else Autotuner
+        tuner: Autotuner = object.__new__(kind)
+        Autotuner.__init__(
+            tuner,
+            fn,
+            configs,
+            key,
+            prune_configs_by,
+            reset_to_zero,
+            restore_value,
+            pre_hook,
+            post_hook,
+            do_bench=do_bench,
+            bucket=bucket,
+            reference=reference,
+            max_trials=max_trials,
+            read_only=read_only,
+        )
+        return tuner
+
+    return decorate

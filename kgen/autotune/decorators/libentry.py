@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from triton import Config
-
-from kgen.autotune.decorators.layers import Arrival, Layer
-from kgen.autotune.tuner.candidates import Choose
+from kgen.autotune.decorators.call_log import CallLog
+from kgen.autotune.decorators.decisions import Pick, take
+from kgen.autotune.decorators.layers import Arrival, Chosen, Layer
 from kgen.runtime import compat
 from kgen.runtime.cache import BoundedCache
 from kgen.runtime.call import Call, evaluate_grid
@@ -17,6 +16,8 @@ from kgen.runtime.signature import NoSignature, signature
 Replay = Callable[[Any, Sequence[Any]], Any]
 """Takes the grid, and the values of the arguments in the order that they were passed."""
 
+TUNERS_ATTRIBUTES = ("configs", "best_config", "cache", "configs_timings", "do_bench")
+
 
 class LibEntry(Layer):
     """The outermost layer. A call with a signature that it has seen skips the others."""
@@ -25,15 +26,26 @@ class LibEntry(Layer):
 
     def __init__(self, fn: Any) -> None:
         super().__init__(fn)
-        self._replays: BoundedCache[Replay] = BoundedCache()
+        if not isinstance(fn, (Layer, *compat.KERNEL_TYPES)):
+            whose = "Triton's " * type(fn).__module__.startswith("triton.")
+            raise TypeError(f"LibEntry cannot wrap {whose}{type(fn).__name__}: use the decorators in kgen.autotune")
+        self._link()
 
-    @property
-    def configs(self) -> list[Config]:
-        return self._outermost_autotuner().configs
+    def _link(self) -> None:
+        super()._link()
+        self._log = CallLog()
+        self._replays: BoundedCache[tuple[Sequence[Pick], Replay]] = BoundedCache()
 
-    @property
-    def best_config(self) -> Config:
-        return self._outermost_autotuner().best_config
+    def __getattr__(self, name: str) -> Any:
+        if name not in TUNERS_ATTRIBUTES:
+            raise AttributeError(f"'LibEntry' object has no attribute {name!r}")
+        return getattr(self._outermost_autotuner(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in TUNERS_ATTRIBUTES:
+            setattr(self._outermost_autotuner(), name, value)
+        else:
+            super().__setattr__(name, value)
 
     def _outermost_autotuner(self) -> Any:
         if not self._autotuners:
@@ -47,20 +59,23 @@ class LibEntry(Layer):
             key = (signature(passed), *kwargs)
         except NoSignature:
             return super()._launch(grid, *args, **kwargs)
-        if replay := self._replays.get(key):
-            return replay(grid, passed)
+        if not self._is_transparent():
+            return super()._launch(grid, *args, **kwargs)
+        if (known := self._replays.get(key)) and take(known[0]):
+            return known[1](grid, passed)
 
         call = Call.bind(self._kernel, grid, args, kwargs)
         with made_current(device_of(call.given.values())):
-            call, settled = self._choose(call, Arrival(len(args)))
-            configs = [(tuner, tuner.best_config) for tuner in self._autotuners]
+            call, picks = self._choose(call, Arrival(len(args)))
             binary = call.launch()
-            if settled and _is_replayable(call):
-                self._replays.remember(key, _replay_of(call, binary, configs))
+            if picks is not None and _is_replayable(call):
+                self._replays.remember(key, (picks, _replay_of(call, binary)))
             return binary
 
-    def _step(self, call: Call, choose: Choose) -> Call:
-        return call
+    def _choose(self, call: Call, arrival: Arrival) -> Chosen:
+        if not isinstance(self.fn, Layer):
+            self._log.note(self, call, arrival, call)
+        return super()._choose(call, arrival)
 
 
 def _holds_tensors(*values: Any) -> bool:
@@ -76,7 +91,7 @@ def _is_replayable(call: Call) -> bool:
     return not _holds_tensors(*call.supplied.values())
 
 
-def _replay_of(call: Call, binary: Any, configs: Sequence[tuple[Any, Config]]) -> Replay:
+def _replay_of(call: Call, binary: Any) -> Replay:
     """The signature fixes every plain value, so only tensors are filled in. It holds none of the caller's."""
     kernel, names, hooks, device = call.kernel, call.kernel.arg_names, call.hooks, device_of(call.given.values())
     live = [
@@ -91,8 +106,6 @@ def _replay_of(call: Call, binary: Any, configs: Sequence[tuple[Any, Config]]) -
     places = [(source, names.index(name)) for source, name in live]
 
     def replay(grid: Any, passed: Sequence[Any]) -> Any:
-        for tuner, config in configs:
-            tuner.best_config = config
         is_elsewhere = watched is not None and watched != compat.current_device()
         arguments = fixed
         if callable(grid) or hooks or launcher is None or is_elsewhere:

@@ -15,8 +15,8 @@ Reference = Callable[[Arguments], Mapping[str, torch.Tensor]]
 
 class CheckedCopies(ScratchCopies):
     def __init__(self, call: Call, care: Care, reference: Reference) -> None:
-        super().__init__(call, care)
-        self._reference = reference
+        super().__init__(care)
+        self._call, self._reference = self._on_copies(call), reference
         arguments = self._call.arguments
         self._arguments = {name: value.base if is_descriptor(value) else value for name, value in arguments.items()}
         self.reset()
@@ -28,6 +28,9 @@ class CheckedCopies(ScratchCopies):
         )
         self._only_written = [output for output in self._outputs.values() if self._is_only_written(output, expected)]
 
+    def _written_by(self, call: Call) -> None:
+        """An output is read from its copy, also after a config that forgets to write it."""
+
     def _expected(self, arguments: Arguments) -> dict[str, torch.Tensor]:
         results = self._reference({name: _fresh(value) for name, value in arguments.items()})
         kernel = self._call.kernel.__name__
@@ -36,6 +39,8 @@ class CheckedCopies(ScratchCopies):
         for name, result in results.items():
             if not (isinstance(arguments.get(name), torch.Tensor) and isinstance(result, torch.Tensor)):
                 raise ValueError(f"the reference of {kernel} returns {name!r}, which must be a tensor and name one")
+            if name in self._care.read_only:
+                raise ValueError(f"the reference of {kernel} returns {name!r}, which read_only names")
         # Storing to the output rounds too.
         return {name: result.to(arguments[name].dtype) for name, result in results.items()}
 

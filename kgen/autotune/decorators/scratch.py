@@ -1,6 +1,7 @@
-"""The testbed of a decorated kernel: copies of the caller's tensors."""
+"""The testbed of a decorated kernel: copies of the caller's tensors that a run could change."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,8 +9,14 @@ import torch
 import triton
 
 from kgen.autotune.tuner.candidates import Candidate
-from kgen.runtime.call import Call, evaluate_grid
+from kgen.runtime.call import Arguments, Call, evaluate_grid
 from kgen.runtime.device import tensors_in
+from kgen.runtime.writes import written_arguments
+
+
+def storage_of(tensor: torch.Tensor) -> Hashable:
+    storage = tensor.untyped_storage()
+    return storage.device, storage.data_ptr(), storage.nbytes()
 
 
 class Copier:
@@ -25,8 +32,7 @@ class Copier:
             if hasattr(value, "data_ptr") or isinstance(getattr(value, "base", None), torch.Tensor):
                 raise TypeError(f"cannot tune on a copy of a {type(value).__name__}, and will not on the original")
             return value
-        storage = value.untyped_storage()
-        key = storage.device, storage.data_ptr(), storage.nbytes()
+        storage, key = value.untyped_storage(), storage_of(value)
         if key not in self._storages:
             copy = storage.clone()
             self._storages[key] = storage, copy.pin_memory() if value.is_cpu and value.is_pinned() else copy
@@ -42,6 +48,7 @@ class Care(NamedTuple):
 
     zeroed: Sequence[str]
     restored: Sequence[str]
+    read_only: Sequence[str]
     before: Sequence[Callable[..., Any]]
     after: Sequence[Callable[..., Any]]
     in_every_run: bool
@@ -49,21 +56,32 @@ class Care(NamedTuple):
 
 
 class ScratchCopies:
-    def __init__(self, call: Call, care: Care) -> None:
+    def __init__(self, care: Care) -> None:
         self._copy, self._care = Copier(), care
         self._to_zero: dict[Hashable, torch.Tensor] = {}
-        # Now, so that a lack of memory shows before anything runs.
-        self._call = self._on_copies(call)
 
-    def _on_copies(self, original: Call) -> Call:
-        call = original.substitute(self._copy)
+    def _on_copies(self, original: Call, written: Sequence[Any] | None = None) -> Call:
+        """`written` is what the kernel may write to, if that is known. A storage is copied for all its views."""
+        care, arguments = self._care, original.arguments
+        unvouched = tensors_in(value for name, value in arguments.items() if name not in care.read_only)
+        touched = set(map(storage_of, unvouched))
+        if written is not None and not (original.hooks or care.before or care.after):
+            touched &= set(map(storage_of, [*tensors_in(written), *_named(original, [*care.zeroed, *care.restored])]))
+
+        def copied(value: Any) -> Any:
+            tensor = value.base if isinstance(value, triton.TensorWrapper) else value
+            return (
+                value if isinstance(tensor, torch.Tensor) and storage_of(tensor) not in touched else self._copy(value)
+            )
+
+        call = original.substitute(copied)
         for tensor in _named(call, self._care.zeroed):
             self._to_zero[tensor.data_ptr(), tensor.shape, tensor.stride()] = tensor
         return call
 
     def runner(self, candidate: Candidate) -> Callable[[], object]:
         (original,) = candidate.calls
-        call, care = self._on_copies(original), self._care
+        call, care = self._on_copies(original, self._written_by(original)), self._care
         arguments = call.arguments
         before: list[Callable[[], object]] = []
         if care.in_every_run:
@@ -71,11 +89,7 @@ class ScratchCopies:
             before += [partial(copy.copy_, tensor) for copy, tensor in pairs]
             before += [tensor.zero_ for tensor in _named(call, care.zeroed)]
         before += [partial(hook, arguments) for hook in (*call.hooks, *care.before)]
-        if (launcher := call.load()) is None:
-            launch = Call(call.kernel, call.grid, arguments, {}, {}).launch
-        else:
-            values = [arguments[name] for name in call.kernel.arg_names]
-            launch = partial(launcher, evaluate_grid(call.grid, arguments), values)
+        launch = _launch_of(call, arguments)
 
         def run() -> None:
             for step in before:
@@ -91,6 +105,12 @@ class ScratchCopies:
 
         return run
 
+    def _written_by(self, call: Call) -> Sequence[Any] | None:
+        with suppress(Exception):  # `_launch_of` meets the same
+            if launcher := call.load():
+                return written_arguments(launcher.binary, [call.arguments[name] for name in call.kernel.arg_names])
+        return None
+
     def reset(self) -> None:
         self._copy.restore()
         for tensor in self._to_zero.values():
@@ -101,6 +121,21 @@ class ScratchCopies:
         self.reset()
         run()
         return None
+
+
+def _launch_of(call: Call, arguments: Arguments) -> Callable[[], object]:
+    """If the config cannot run, it is the launch that raises, between the hooks as in Triton."""
+    try:
+        launcher = call.load()
+    except Exception as error:
+        return partial(_raise, error)
+    if launcher is None:
+        return Call(call.kernel, call.grid, arguments, {}, {}).launch
+    return partial(launcher, evaluate_grid(call.grid, arguments), [arguments[name] for name in call.kernel.arg_names])
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _named(call: Call, names: Sequence[str]) -> list[torch.Tensor]:

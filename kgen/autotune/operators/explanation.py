@@ -1,21 +1,28 @@
-"""Says what a call of an operator would run, and why. It neither compiles nor times anything."""
+"""Says what a call of an operator or a decorated kernel would run, and why. It neither compiles nor times anything."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 from kgen import modes
+from kgen.autotune.decorators.autotuner import Autotuner
+from kgen.autotune.decorators.layers import Arrival, Layer
 from kgen.autotune.operators.task import OperatorTask
 from kgen.autotune.tuner.candidates import Candidate
 from kgen.autotune.tuner.hints import differences, hints_for
+from kgen.autotune.tuner.selection import Selector
+from kgen.autotune.tuner.task import Task
 from kgen.cache.location import cache_path
 from kgen.cache.records import CacheError, Key, Record
 from kgen.cache.text import bucket_text, config_text
 from kgen.runtime import compat
-from kgen.runtime.device import goes_to_torch, identify
+from kgen.runtime.call import Arguments, Call
+from kgen.runtime.device import device_of, goes_to_torch, identify
+from kgen.runtime.source import stable_name
 
-Status = Literal["tuned", "untuned", "deterministic", "empty", "torch"]
+Status = Literal["tuned", "untuned", "fixed", "deterministic", "empty", "torch"]
 
 
 @dataclass(frozen=True)
@@ -40,24 +47,47 @@ class Explanation:
 
 
 def explain_task(task: OperatorTask) -> Explanation:
-    operator, dtype, layout, sizes = task.bucket
-    explanation = partial(Explanation, operator, identify(task.device).name, dtype, layout, sizes)
-
-    def running(status: Status, reason: str, candidate: Candidate, record: Record | None = None) -> Explanation:
-        return explanation(
-            status, reason, candidate.variant, json.loads(candidate.config), record.id if record else None
-        )
-
     if goes_to_torch(task.device):
         reason = f"{task.device.type} tensors go to torch; TRITON_INTERPRET=1 runs the kernels on CPU tensors"
-        return explanation("torch", reason)
+        return _about_task(task)("torch", reason)
     if task.is_empty:
-        return explanation("empty", "the kernels have nothing to do: the input or the output is empty")
+        return _about_task(task)("empty", "the kernels have nothing to do: the input or the output is empty")
+    owner: Any = task.operator
+    return _explain_choice(task, owner._selector)
+
+
+def explain_kernel(kernel: Layer, args: tuple[Any, ...], kwargs: Arguments) -> Explanation:
+    """It calls the heuristics and the pruners, as the launch would."""
+    call, layer = Call.bind(kernel._kernel, kwargs.pop("grid", None), args, kwargs), kernel
+    while isinstance(layer, Layer) and not isinstance(layer, Autotuner):
+        call, layer = layer._step(call, lambda configs: configs[0]), layer.fn
+    if not isinstance(layer, Autotuner) and layer is call.kernel:
+        gpu, reason = identify(device_of(call.given.values())).name, "it has no @autotune, and so nothing to choose"
+        config = json.loads(json.dumps(call.supplied, default=stable_name))
+        return Explanation(kernel.__name__, gpu, "", "", "", "fixed", reason, kernel.__name__, config)
+    if not (isinstance(layer, Autotuner) and layer._is_transparent()):
+        raise TypeError(f"kgen does not tune {kernel.__name__}: it has a decorator that is not kgen's")
+    task = layer._task(call, Arrival(len(args)))
+    if len(task.candidates) == 1 and not task.has_reference:
+        reason = "the program has put it in the tuner's `cache`" if task.forced else "it is the only config on offer"
+        return _about_task(task)("fixed", reason, kernel.__name__, json.loads(task.candidates[0].config))
+    return _explain_choice(task, layer._selector)
+
+
+def _about_task(task: Task) -> Callable[..., Explanation]:
+    operator, dtype, layout, sizes = task.bucket
+    return partial(Explanation, operator, identify(task.device).name, dtype, layout, sizes)
+
+
+def _explain_choice(task: Task, selector: Selector) -> Explanation:
+    def running(status: Status, reason: str, candidate: Candidate, record: Record | None = None) -> Explanation:
+        config = json.loads(candidate.config)
+        return _about_task(task)(status, reason, candidate.variant, config, record.id if record else None)
+
     first, count = task.candidates[0], len(task.candidates)
     if compat.deterministic():
         return running("deterministic", "torch's deterministic flag is set, so the first candidate runs", first)
-    owner: Any = task.operator
-    if choice := owner._selector.recall(task):
+    if choice := selector.recall(task):
         if choice.record is None:
             return running("untuned", "there was no memory to tune it in this process", choice.candidate)
         return running("tuned", _why_it_won(choice.record, count), choice.candidate, choice.record)
@@ -72,7 +102,7 @@ def explain_task(task: OperatorTask) -> Explanation:
         if record.key == task.key and (candidate := task.find(record.variant, record.config)):
             return running("tuned", _why_it_won(record, count), candidate, record)
     hint, guess = next(hints_for(task, records), (None, first))
-    same_bucket = [record for record in records if record.key.sizes == sizes]
+    same_bucket = [record for record in records if record.key.sizes == task.key.sizes]
     reasons = [trouble or _why_no_hit(task.key, same_bucket), *([_about(hint, task.key)] if hint else [])]
     return running("untuned", ". ".join([*reasons, _WHAT_A_CALL_DOES[modes.current()].format(count)]), guess)
 
@@ -92,6 +122,8 @@ def _about(hint: Record, key: Key) -> str:
 
 def _why_it_won(record: Record, count: int) -> str:
     where = "kept in memory" if record.id is None else f"see `kgen cache show {record.id}`"
+    if record.origin == "pinned":
+        return f"it was pinned with `kgen cache pin`; {where}"
     if record.origin == "hint":
         return f"it won in an older record, and was checked again; `kgen tune` would race all {count}; {where}"
     clock = " in the interpreter, which is no GPU timing" if compat.INTERPRETING else ""

@@ -1,7 +1,6 @@
 """Tunes many workloads ahead of time."""
 
 import multiprocessing
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
@@ -14,14 +13,14 @@ import torch
 
 from kgen.autotune.operators.declaration import Workload
 from kgen.autotune.operators.operator import Operator, declared
-from kgen.autotune.operators.serial import from_json
 from kgen.autotune.operators.task import OperatorTask
 from kgen.autotune.tuner import database
 from kgen.autotune.tuner.selection import Choice
 from kgen.runtime import compat, compiler
 from kgen.runtime.buffer import Buffer
 from kgen.runtime.device import default_device
-from kgen.runtime.threads import end_with_parent
+from kgen.runtime.serial import from_json
+from kgen.runtime.threads import compile_jobs, end_with_parent
 
 # Starting the processes takes seconds. Fewer jobs than this compile sooner on the tuner's own threads.
 FEWEST_JOBS_FOR_PROCESSES = 5
@@ -55,7 +54,7 @@ class Job:
 
     def is_tuned(self, *, by_contest: bool = False) -> bool:
         record = database.find(self.task().key)
-        return record is not None and (record.origin == "contest" or not by_contest)
+        return record is not None and (record.origin != "hint" or not by_contest)
 
     def tune(self) -> Choice:
         return self.operator._selector.choose(self.task(), must_tune=True)
@@ -90,7 +89,7 @@ def in_processes(
 
     It gives up at the `deadline`, by `time.monotonic`, or when none has ended for `time_limit` seconds.
     """
-    workers = max(1, min(len(jobs), len(os.sched_getaffinity(0)), MOST_PROCESSES, at_most))
+    workers = max(1, min(len(jobs), compile_jobs(), MOST_PROCESSES, at_most))
     others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start, (initializer,))
     pending = {pool.submit(work, job.operator.name, job.workload) for job in jobs}

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from kgen import modes
-from kgen.autotune.operators.serial import from_json
 from kgen.autotune.operators.task import OperatorTask
 from kgen.autotune.tuner.candidates import Candidate
 from kgen.autotune.tuner.contest import NoWinner, fault_of, load_error
@@ -21,6 +20,7 @@ from kgen.autotune.tuner.tuning import plain_torch
 from kgen.runtime.buffer import Buffer
 from kgen.runtime.cache import BoundedCache
 from kgen.runtime.device import is_capturing
+from kgen.runtime.serial import from_json
 
 
 class CheckedLayouts:

@@ -16,8 +16,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from kgen.autotune.decorators.layers import Layer, live_layers
 from kgen.autotune.operators.defined import DefinedOperator
-from kgen.autotune.operators.explanation import Explanation, explain_task
+from kgen.autotune.operators.explanation import Explanation, explain_kernel, explain_task
 from kgen.autotune.operators.operator import Operator
 from kgen.autotune.operators.wrapper import first_task, fused_behind, is_wrapper
 
@@ -61,18 +62,26 @@ def _include(modules: Iterable[tuple[str, str]]) -> None:
 
 
 def _imported(name: str) -> ModuleType:
+    earlier = set(live_layers)
     try:
         module = importlib.import_module(name)
     except Exception as error:
         raise ValueError(f"cannot import {name}: {type(error).__name__}: {error}") from error
     listed = getattr(module, "OPERATORS", ())
     is_list = isinstance(listed, list | tuple) and all(isinstance(operator, Operator) for operator in listed)
-    if not is_list or not (hasattr(module, "OPERATORS") or _operators_in(module)):
+    if not is_list or not (hasattr(module, "OPERATORS") or _operators_in(module) or _has_kernels(name, earlier)):
         raise ValueError(
-            f"{module.__file__} must have a Definition, a fused function, "
+            f"{module.__file__} must have a Definition, a fused function, a decorated kernel, "
             "or a list of kgen.autotune.Operator named OPERATORS"
         )
     return module
+
+
+def _has_kernels(module: str, earlier: set[Layer]) -> bool:
+    """Decorated kernels of its own package, or of a library that it has just imported."""
+    packages = {layer: getattr(layer._kernel, "fn", layer).__module__.partition(".")[0] for layer in list(live_layers)}
+    new = {package for layer, package in packages.items() if layer not in earlier}
+    return module.partition(".")[0] in packages.values() or bool(new - {"kgen"})
 
 
 def _operators_in(module: ModuleType) -> list[Operator]:
@@ -128,8 +137,11 @@ def explain(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
     >>> print(kgen.explain(kgen.softmax, x, dim=-1))
 
-    `operator` is a wrapper such as kgen's own functions, an Operator, or a name. The rest are the call's arguments.
+    `operator` is a wrapper such as kgen's own functions, an Operator, a name, or a decorated kernel. The rest are the
+    call's arguments.
     """
+    if isinstance(operator, Layer):
+        return explain_kernel(operator, args, kwargs)
     if isinstance(operator, str):
         operator = operator_named(name := operator)
         if isinstance(operator, DefinedOperator):
@@ -141,7 +153,9 @@ def explain(operator: str | Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     if is_wrapper(operator) or fused_behind(operator) or isinstance(operator, DefinedOperator):
         return explain_task(first_task(operator, *args, **kwargs))
     if not isinstance(operator, Operator):
-        raise TypeError(f"explain takes one of kgen's functions, its name or an Operator, not {operator!r}")
+        raise TypeError(
+            f"explain takes one of kgen's functions, its name, an Operator or a decorated kernel, not {operator!r}"
+        )
     call = inspect.signature(operator.describe).bind(*args, **kwargs)
     call.apply_defaults()
     return explain_task(operator.task(list(call.arguments.values())))

@@ -12,7 +12,6 @@ import torch
 from kgen.autotune.decorators.layers import innermost, resolve
 from kgen.autotune.operators.declaration import Declaration, Variant
 from kgen.autotune.operators.plan import Plan, TorchStep, make_plan
-from kgen.autotune.operators.serial import to_json
 from kgen.autotune.operators.testbed import RandomInputs, random_arguments
 from kgen.autotune.tuner.candidates import Candidate, Choose, Walk
 from kgen.autotune.tuner.siblings import lengths_like
@@ -24,6 +23,7 @@ from kgen.runtime.buffer import Buffer, with_narrow_gaps
 from kgen.runtime.call import Call
 from kgen.runtime.compat import Arguments
 from kgen.runtime.device import goes_to_torch, require_capability
+from kgen.runtime.serial import to_json
 from kgen.runtime.source import digest, function_words, python_digest
 from kgen.strides import contiguous_strides
 

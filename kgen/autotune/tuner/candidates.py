@@ -68,6 +68,11 @@ def chosen_options(config: Config) -> dict[str, Any]:
     return found
 
 
+def values_of(config: Config) -> dict[str, Any]:
+    # Every Config has a num_warps. One left at Triton's default gives way to the caller's or another layer's.
+    return config.kwargs | chosen_options(config)
+
+
 def all_candidates(variant: str, walk: Walk) -> Iterator[Candidate]:
     """Depth first, since the configs that an inner Autotuner offers may depend on the outer one's choice."""
     pending: list[tuple[Config, ...]] = [()]

@@ -1,25 +1,24 @@
 """Compiles, checks and times a task's candidates."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import median
+from typing import Any
 
 import torch
+import triton
 
 from kgen.autotune.tuner import search
 from kgen.autotune.tuner.candidates import Candidate, Name
 from kgen.autotune.tuner.task import Task, Testbed
-from kgen.autotune.tuner.timing import Stopwatch
+from kgen.autotune.tuner.timing import HEATS, Stopwatch
 from kgen.cache.records import Status, Trial
 from kgen.modes import NotTunedError
 from kgen.runtime import compiler
 from kgen.runtime.device import made_current
-from kgen.runtime.threads import submit
+from kgen.runtime.threads import compile_jobs, submit
 
-# Each heat adds this many timings. Then whoever is slower than the leader by this factor is dropped.
-HEATS = ((3, 1.3), (5, 1.1), (12, float("inf")))
 SINGLE_HEAT = ((1, float("inf")),)
 # A result of a few elements can cancel to nearly nothing by chance, and then every candidate seems wrong.
 MOST_SEEDS = 4
@@ -40,16 +39,33 @@ class Monitor:
 
 
 class NoWinner(RuntimeError):
-    pass
+    def __str__(self) -> str:
+        return self.args[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoWinner, self.args
+
+
+def _no_winner(message: str, cause: Exception | None) -> NoWinner:
+    """It is also of the type that Triton raises, such as OutOfResources, which libraries catch to try another way."""
+    if not isinstance(cause, triton.TritonError):
+        return NoWinner(message)
+    kind: Any = type(type(cause).__name__, (NoWinner, type(cause)), {"__init__": RuntimeError.__init__})
+    vars(error := kind(message)).update(vars(cause))
+    return error
 
 
 def hold_contest(
-    task: Task, favourites: Sequence[Name] = (), monitor: Monitor | None = None, most: int | None = None
+    task: Task,
+    favourites: Sequence[Name] = (),
+    monitor: Monitor | None = None,
+    most: int | None = None,
+    excused: Container[Name] = (),
 ) -> list[Trial]:
     """A trial for each candidate tried, best first. `favourites` go first, and `most` overrides the task's limit."""
     by_name = {candidate.name: candidate for candidate in task.candidates}
     first = dict.fromkeys([*favourites, task.candidates[0].name])
-    candidates = [by_name[name] for name in {**first, **by_name}]
+    candidates = [by_name[name] for name in {**first, **by_name} if name not in excused]
     most = min(most or task.max_trials or len(candidates), len(candidates))
     contest = _Contest(task, monitor or Monitor())
     leader = contest.race(candidates if most == len(candidates) else search.opening(candidates, len(first), most))
@@ -61,7 +77,7 @@ def hold_contest(
     if leader is None:
         notes = "".join(f"\n  {trial.variant} {trial.config}: {trial.note}" for trial in trials)
         cause = next(iter(contest.errors.values()), None)
-        raise NoWinner(f"no candidate of {task.bucket.operator} works on {task.summary()}:{notes}") from cause
+        raise _no_winner(f"no candidate of {task.bucket.operator} works on {task.summary()}:{notes}", cause) from cause
     return trials
 
 
@@ -109,6 +125,7 @@ class _Contest:
 
     def _fail(self, candidate: Candidate, error: Exception) -> None:
         self.errors[candidate.name] = error
+        self._task.note_failure(candidate, error)
         self._record(candidate.name, "failed", note=describe_error(error))
 
     @contextmanager
@@ -120,7 +137,7 @@ class _Contest:
                 return load_error(candidate)
 
         # Threads will do: MLIR, LLVM and ptxas all run without the GIL.
-        threads = 1 if self._monitor.one_at_a_time else len(os.sched_getaffinity(0))
+        threads = 1 if self._monitor.one_at_a_time else compile_jobs()
         with ThreadPoolExecutor(threads, "kgen-compile") as pool:
             compiler.wait_for_triton()
             # The last are the most elaborate, and take longest.
@@ -134,7 +151,7 @@ class _Contest:
     def _check(self, candidates: Sequence[Candidate], testbed: Testbed) -> dict[Name, Callable[[], object]]:
         runs = {}
         for candidate in candidates:
-            if candidate.name in self.errors:
+            if candidate.name in self.errors and not self._task.runs_what_fails:
                 continue
             try:
                 with self._monitor.watching(candidate):
@@ -185,9 +202,15 @@ def load_error(candidate: Candidate) -> Exception | None:
     return None
 
 
-def describe_error(error: BaseException) -> str:
-    """One line. Triton wraps the cause in a source listing for each helper on the way to it."""
+def root_cause(error: BaseException) -> BaseException:
+    """Triton wraps it in a source listing for each helper on the way to it."""
     while error.__cause__ is not None:
         error = error.__cause__
+    return error
+
+
+def describe_error(error: BaseException) -> str:
+    """One line."""
+    error = root_cause(error)
     message = getattr(error, "error_message", None) or str(error)
     return f"{type(error).__name__}: {' '.join(message.split())}"[:400]

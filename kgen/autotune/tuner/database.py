@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kgen.cache.location import cache_path
-from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Trial
+from kgen.cache.records import Bucket, CacheError, Filter, Key, Miss, Record, Specialisation, Trial
 from kgen.cache.store import Store
 
 T = TypeVar("T")
@@ -30,6 +30,19 @@ def near(bucket: Bucket) -> list[Record]:
 
 def everything() -> list[Record]:
     return _attempt("read", lambda store: store.records(Filter())) or []
+
+
+def trials(record: Record) -> list[Trial]:
+    return _attempt("read", lambda store: store.trials(record)) or []
+
+
+def specialisations() -> list[Specialisation]:
+    return _attempt("read", lambda store: store.specialisations(Filter())) or []
+
+
+def log_specialisation(call: Specialisation) -> None:
+    if _attempt("read", lambda store: store.has_specialisation(call)) is False:
+        _attempt("log", lambda store: store.log_specialisation(call))
 
 
 def log_miss(miss: Miss) -> None:

@@ -19,7 +19,7 @@ from kgen.autotune.tuner.hints import hints_for
 from kgen.autotune.tuner.siblings import load_for_siblings
 from kgen.autotune.tuner.task import Task
 from kgen.autotune.tuner.tuning import adopt, make_record
-from kgen.cache.records import Bucket, Miss, Record
+from kgen.cache.records import Bucket, Miss, Record, Trial
 from kgen.runtime import compat, compiler
 from kgen.runtime.cache import BoundedCache
 from kgen.runtime.device import Gpu, identify, is_capturing
@@ -41,7 +41,14 @@ class Choice(NamedTuple):
     record: Record | None = None
     settled: bool = True
     """False for a guess that a later call should improve on."""
-    just_tuned: bool = False
+    is_new: bool = False
+    """Whether it comes from the database or a contest, and not from memory."""
+    trials: Sequence[Trial] = ()
+    """Of a contest that this call held."""
+
+    @property
+    def just_tuned(self) -> bool:
+        return bool(self.trials)
 
 
 class Winner(NamedTuple):
@@ -95,12 +102,21 @@ class Selector:
 
     def tune(self, task: Task, *, overwrite: bool, in_a_hurry: bool = False) -> Choice:
         with _contest_lock:
-            ours, trials = make_record(task, database.near(task.bucket), in_a_hurry=in_a_hurry, monitor=_AboutToSave())
+            ours, trials = make_record(
+                task,
+                database.near(task.bucket),
+                in_a_hurry=in_a_hurry,
+                monitor=_AboutToSave(),
+                trials_of=None if overwrite else database.trials,
+            )
         # If another process stored a winner meanwhile, take that one, so that all agree.
         standing = database.save(ours, trials, overwrite=overwrite)
+        if standing.origin == "pinned" and not adopt(task, standing):
+            message = f"record {standing.id} is pinned to a config that {task.bucket.operator} cannot run; unpin it"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         choice = _adopted(task, standing) or _adopted(task, ours) or Choice(_first_that_loads(task.candidates))
         load_for_siblings(task, choice.candidate)
-        return self._keep(task, choice._replace(just_tuned=True))
+        return self._keep(task, choice._replace(trials=trials))
 
     def _stored(self, task: Task) -> tuple[Choice | None, Record | None]:
         """The winner of the database's record if that is usable, and the record."""
@@ -150,7 +166,7 @@ def _loaded(choice: Choice | None) -> Choice | None:
 
 
 def _adopted(task: Task, record: Record) -> Choice | None:
-    return Choice(candidate, record) if (candidate := adopt(task, record)) else None
+    return Choice(candidate, record, is_new=True) if (candidate := adopt(task, record)) else None
 
 
 def _best_guess(task: Task) -> Candidate:

@@ -4,7 +4,6 @@ Triton compiles again when an integer becomes 1 or a multiple of 16, and a heuri
 """
 
 import contextvars
-import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,7 +18,7 @@ from kgen.runtime.call import Call
 from kgen.runtime.device import made_current
 from kgen.runtime.signature import NoSignature
 from kgen.runtime.specialisation import specialisation
-from kgen.runtime.threads import submit
+from kgen.runtime.threads import compile_jobs, submit
 
 MOST_BINARIES = 32
 """For each launch of the winner."""
@@ -58,7 +57,7 @@ def load_for_siblings(task: Task, winner: Candidate, monitor: Monitor | None = N
         with (monitor or Monitor()).watching(None), suppress(Exception), made_current(task.device):
             call.load()
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "kgen-compile") as pool:
+    with ThreadPoolExecutor(compile_jobs(), "kgen-compile") as pool:
         for call in islice(calls, MOST_BINARIES * len(winner.calls)):
             submit(pool, contextvars.copy_context().run, load, call)  # with this thread's mode
 

@@ -39,6 +39,8 @@ class Task(ABC):
     has_reference: bool
     max_trials: int | None = None
     """A search tries no more candidates than this."""
+    runs_what_fails = False
+    """Whether a candidate that does not load is run all the same, for hooks to hear of it."""
 
     @abstractmethod
     def walk(self, variant: str) -> Walk | None:
@@ -53,6 +55,13 @@ class Task(ABC):
 
     def stopwatch(self) -> Stopwatch:
         return Stopwatch(self.device)
+
+    def note_failure(self, candidate: Candidate, error: Exception) -> None:  # noqa: B027
+        """Hears of each candidate that raises in a contest."""
+
+    def refusal(self) -> ValueError:
+        """For a call that has no candidate."""
+        return ValueError(f"{self.bucket.operator} has no variant or config for {self.summary()}")
 
     def as_json(self) -> str:
         """The call, for another process to tune or compile. Empty if that cannot be."""
@@ -72,7 +81,7 @@ class Task(ABC):
         walks = {variant: self.walk(variant) for variant in self.variant_names}
         candidates = [found for variant, walk in walks.items() if walk for found in all_candidates(variant, walk)]
         if not candidates:
-            raise ValueError(f"{self.bucket.operator} has no variant or config for {self.summary()}")
+            raise self.refusal()
         seen: Counter[tuple[str, str]] = Counter()
         for index, candidate in enumerate(candidates):
             if namesakes := seen[candidate.variant, candidate.config]:

@@ -1,10 +1,11 @@
-"""An operator's arguments as JSON, so that another process can tune or compile the same call.
+"""A call's arguments as JSON, so that another process can tune or compile the same call.
 
 Reading builds only Buffers, dtypes, tuples and plain values. It imports nothing, and calls nothing that the text names.
 """
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,42 +13,50 @@ import torch
 from kgen.runtime.buffer import Buffer
 from kgen.runtime.signature import ALIGNMENT
 
+Convert = Callable[[Any], Any]
 
-def to_json(args: Sequence[Any]) -> str:
-    """Empty if an argument has no such form."""
+
+def _refuse(value: Any) -> Any:
+    raise TypeError(f"{value!r} is of no known kind")
+
+
+def to_json(args: Sequence[Any], other: Convert = _refuse) -> str:
+    """Empty if an argument has no such form. `other` turns a value of another type into values that have."""
     try:
-        return json.dumps([_written(value) for value in args], separators=(",", ":"), allow_nan=False)
+        return json.dumps([_written(value, other) for value in args], separators=(",", ":"), allow_nan=False)
     except (TypeError, ValueError):
         return ""
 
 
-def from_json(text: str) -> list[Any]:
+def from_json(text: str, other: Convert = _refuse) -> list[Any]:
     try:
-        return [_read(value) for value in json.loads(text)]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        return [_read(value, other) for value in json.loads(text)]
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ValueError(f"the stored arguments cannot be read: {error}") from None
 
 
-def _written(value: Any) -> Any:
+def _written(value: Any, other: Convert) -> Any:
     if isinstance(value, Buffer):
-        return {"buffer": [value.shape, _written(value.dtype)["dtype"], value.stride(), value.misalignment]}
+        return {"buffer": [value.shape, _written(value.dtype, other)["dtype"], value.stride(), value.misalignment]}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     if isinstance(value, tuple):
-        elements = [_written(element) for element in value]
+        elements = [_written(element, other) for element in value]
         if fields := getattr(value, "_fields", None):
             return {"class": type(value).__name__, "fields": dict(zip(fields, elements, strict=True))}
         return elements
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
-    raise TypeError(type(value))
+    return {"other": _written(other(value), other)}
 
 
-def _read(value: Any) -> Any:
+def _read(value: Any, other: Convert) -> Any:
     if isinstance(value, list):
-        return tuple(map(_read, value))
+        return tuple(_read(element, other) for element in value)
     if not isinstance(value, dict):
         return value
+    if "other" in value:
+        return other(_read(value["other"], other))
     if "dtype" in value:
         return _dtype(value["dtype"])
     if "buffer" in value:
@@ -58,7 +67,9 @@ def _read(value: Any) -> Any:
     for kind in tuple.__subclasses__():
         if kind.__name__ == value["class"] and (names := getattr(kind, "_fields", ())):
             # A field that the class has gained since takes its default.
-            fields = getattr(kind, "_field_defaults", {}) | {name: _read(one) for name, one in value["fields"].items()}
+            fields = getattr(kind, "_field_defaults", {}) | {
+                name: _read(one, other) for name, one in value["fields"].items()
+            }
             if {*fields} == {*names}:
                 return tuple.__new__(kind, [fields[name] for name in names])
     raise ValueError(f"no named tuple {value['class']!r} has the fields {list(value['fields'])}")
