@@ -132,7 +132,7 @@ def main() -> None:
         ("seconds to the first result", tuned["triton"]["seconds"], tuned["kgen"]["seconds"], 1 / 3),
         ("the winner, us", compared["device"]["triton"], compared["device"]["kgen"], 1.02),
         ("host us per launch", host["triton"], host["kgen"], 0.5),
-        ("host us per launch, without libentry", host["triton"], host["kgen without libentry"], 1.0),
+        ("host us per launch, without libentry", host["triton"], host["kgen without libentry"], 0.5),
     ]:
         verdict = "met" if ours / theirs <= target else "MISSED"
         print(f"{label:40}{theirs:10.2f}{ours:10.2f}{ours / theirs:14.3f}{target:10.2f}  {verdict}")

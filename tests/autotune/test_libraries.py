@@ -163,7 +163,8 @@ def test_cache_is_read_and_written_with_tritons_keys(entry, contests):
 def test_timings_are_there_after_tuning_and_after_reading_a_record(capsys, monkeypatch):
     monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
     for _ in range(2):
-        assert not hasattr(kernel := tuned(configs := tags(1, 2)), "configs_timings")
+        kernel = tuned(configs := tags(1, 2))
+        assert not hasattr(kernel, "configs_timings")
         run(kernel), run(kernel)
         assert kernel.configs_timings == {configs[0]: [1.0] * 3, configs[1]: [0.5] * 3}
     assert capsys.readouterr().out.count("best config selected: TAG: 2,") == 1
@@ -214,7 +215,8 @@ def test_a_heuristic_is_evaluated_once_in_each_call(inner):
 
 def test_a_changed_list_times_only_what_is_new(store):
     def timed_with(*numbers):
-        assert run(tuned(tags(*numbers), timed := [])) == max(numbers)
+        timed = []
+        assert run(tuned(tags(*numbers), timed)) == max(numbers)
         return set(timed)
 
     assert timed_with(1, 5, 2) == {1, 2, 5}
@@ -226,7 +228,8 @@ def test_a_changed_list_times_only_what_is_new(store):
 def test_a_pin_outlasts_tuning(store, tmp_path):
     run(tuned(tags(1, 2, 3)))
     assert "TAG=1" in cache("pin", 1, 2) and cache("pin", 1, 2, "--json")["origin"] == "pinned"
-    assert run(kernel := tuned(tags(1, 2, 3))) == 1
+    kernel = tuned(tags(1, 2, 3))
+    assert run(kernel) == 1
     assert "pinned" in kgen.explain(kernel, torch.zeros(1, dtype=torch.int32, device=DEVICE), 1).reason
     cache("export", file := tmp_path / "pinned.jsonl"), cache("unpin", 1)
     assert run(tuned(tags(1, 2, 3))) == 3
@@ -250,7 +253,8 @@ def test_explain_runs_nothing(contests):
     after = kgen.explain(kernel, out)
     assert (after.status, after.config["TAG"], after.record_id) == ("tuned", 2, 1)
     for fixed in heuristics({"TAG": lambda args: 7})(add_tag), tuned(tags(7)):
-        assert (told := kgen.explain(fixed, out, 1)).status == "fixed" and told.config["TAG"] == 7
+        told = kgen.explain(fixed, out, 1)
+        assert (told.status, told.config["TAG"]) == ("fixed", 7)
 
 
 @triton.jit
@@ -292,7 +296,8 @@ for n in 2, 3, 2:
     library.fill[(1,)](torch.zeros(1, device="{DEVICE}"), n)
 """
     python("-c", script, cwd=tmp_path)
-    assert "2 records and 2 specialisations" in cache("export", file := tmp_path / "fleet.jsonl")
+    file = tmp_path / "fleet.jsonl"
+    assert "2 records and 2 specialisations" in cache("export", file)
     cache("clear", "--yes")
     assert store.specialisations(Filter()) == []
     cache("import", file), cache("import", file)

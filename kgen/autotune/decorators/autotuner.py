@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ class Autotuner(Layer, TritonsAutotuner):
 
     best_config: Config
     """Of the latest call."""
+    _bench_times: Mapping[str, float] = {}
+    """`warmup` and `rep`, for a subclass that times the configs itself."""
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class Autotuner(Layer, TritonsAutotuner):
 
     @property
     def do_bench(self) -> Callable[..., Any]:
-        return self._do_bench or triton.runtime.driver.active.get_benchmarker()
+        return self._do_bench or partial(triton.runtime.driver.active.get_benchmarker(), **self._bench_times)
 
     @do_bench.setter
     def do_bench(self, function: Callable[..., Any] | None) -> None:

@@ -68,5 +68,6 @@ def _stand_in() -> type:
             hooks = reset_to_zero, restore_value, pre_hook, post_hook
             super().__init__(fn, configs, key, prune_configs_by, *hooks, do_bench=do_bench)
             self.arg_names = list(arg_names)
+            self._bench_times = {name: ms for name, ms in (("warmup", warmup), ("rep", rep)) if ms is not None}
 
     return InstalledAutotuner
