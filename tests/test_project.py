@@ -19,7 +19,8 @@ LAYERS = [
     "rows",
     "fusion",
     "ops",
-    "integrations flash_attn bench serving",
+    "integrations flash_attn bench",
+    "serving",
     "cli",
     "__main__",
 ]

@@ -1,5 +1,6 @@
 """Turns the command line into jobs, on the GPU or else in Triton's interpreter."""
 
+import importlib.util
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -48,6 +49,7 @@ file_options = together(
     ),
     click.option("--max-length", type=_SIZE, metavar="N", help="For --model: the longest sequence."),
     click.option("--training", is_flag=True, help="For --model: backward passes too."),
+    click.option("--patch", is_flag=True, help="For --model: its calls after kgen.patch too."),
 )
 
 
@@ -160,7 +162,7 @@ def file_jobs(
 
     if model is None and (any(of_model.values()) or (dtypes and workload)):
         raise click.UsageError(
-            "--batch-size, --max-length and --training need --model, and a --workload has its dtypes"
+            "--batch-size, --max-length, --training and --patch need --model, and a --workload has its dtypes"
         )
     jobs = []
     if workload:
@@ -171,7 +173,11 @@ def file_jobs(
         from kgen.serving.model_config import model_workloads
 
         given = {name: value for name, value in of_model.items() if value}
-        jobs += model_workloads(model, dtypes=[getattr(torch, DTYPES[name].full_name) for name in dtypes], **given)
+        has_transformers = importlib.util.find_spec("transformers") is not None
+        if "patch" in given and not has_transformers:
+            raise click.UsageError("--patch needs transformers: pip install transformers")
+        chosen = [getattr(torch, DTYPES[name].full_name) for name in dtypes]
+        jobs += model_workloads(model, dtypes=chosen, probe=has_transformers, warn=warn, **given)
     return _checked(jobs, interpreting)
 
 

@@ -1,6 +1,7 @@
 """Sends each call of an overridden torch operator to kgen or back to torch, and remembers why."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +24,9 @@ from kgen.runtime.signature import signature, without_sizes
 
 Side = Literal["kgen", "torch"]
 REFUSALS = TypeError, ValueError, IndexError
+
+is_probing: ContextVar[bool] = ContextVar("probing", default=False)
+"""The active dispatch mode is kgen's own, and wants the calls to go where they would without it."""
 
 
 @dataclass
@@ -67,7 +71,8 @@ class Router:
         if (side := modes.side.get()) == "torch":
             return None
         try:
-            if not side and override.composite and (compat.dispatch_modes() or compat.in_forward_mode_ad()):
+            is_watched = compat.dispatch_modes() and not is_probing.get()
+            if not side and override.composite and (is_watched or compat.in_forward_mode_ad()):
                 raise ValueError("torch is tracing or transforming the call")
             settings = override.settings and override.settings(args[0])
             # The dispatcher passes by name only the keyword-only arguments, and these are all plain values.

@@ -2,27 +2,32 @@
 
 import json
 import logging
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from kgen.autotune import Workload
-from kgen.autotune.operators.jobs import Job
+from kgen.autotune.operators.jobs import Job, StoredCall
 from kgen.autotune.operators.registry import operator_named
 from kgen.dtypes import DTYPES
 from kgen.ops.arguments import number
 from kgen.ops.attention.problems import MOST_KEYS
+from kgen.serving.probe.process import Request, run_probes
 from kgen.serving.reading import blaming, read_limited
 from kgen.serving.workload_file import add_new_buckets, sizes_between
 from kgen.spelling import TOO_LARGE, parse_dtype
 
 Config = Mapping[str, Any]
+_logger = logging.getLogger("kgen")
 
 # A classifier lists its labels twice, and ImageNet-21k's take 2 MiB.
 MOST_BYTES = 32 << 20
 
+DECODERS = {"cohere2", "gemma", "gemma2", "gemma3_text", "gpt2", "jetmoe", "llama", "mistral", "mixtral", "xglm"}
+DECODERS |= {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "flaubert", "xlm", "roberta", "xlm-roberta"}
 # The tokens that an image has besides its patches.
 VISION = {"clip_vision_model": 1, "deit": 2, "dinov2": 1, "siglip_vision_model": 0, "vit": 1}
@@ -60,51 +65,83 @@ def model_workloads(
     max_length: int | None = None,
     training: bool = False,
     dtypes: Sequence[torch.dtype] = (),
+    probe: bool = False,
+    patch: bool = False,
+    warn: Callable[[str], None] = _logger.warning,
 ) -> list[Job]:
-    """One job for each bucket that the model reaches. `path` is its config.json, or the folder of that."""
+    """One job for each bucket that the model reaches. `path` is its config.json, or the folder of that.
+
+    With `probe`, transformers also runs the model, and with `patch` a patched one too.
+    """
     if min(batch_sizes, default=1) < 1 or (max_length is not None and max_length < 1):
         raise ValueError("batch sizes and the maximum length must be 1 or more")
-    path = path / "config.json" if path.is_dir() else path
+    path, batch_sizes = path / "config.json" if path.is_dir() else path, batch_sizes or (1,)
     with blaming(path):
-        try:
-            whole = json.loads(read_limited(path, MOST_BYTES))
-        except json.JSONDecodeError as error:
-            raise ValueError(f"it is not JSON: {error}") from error
-        main, towers = _parts(whole)
-        if max_length is not None and _kind(main) in VISION:
-            logging.getLogger("kgen").warning("--max-length does not apply to %s, whose images have one length", path)
-        calls = [
-            call
-            for batch in batch_sizes or (1,)
-            for part in (main, *towers)
-            for call in _calls(part, batch, max_length, training)
-        ]
+        whole, main = _read(path)
+        dtypes, kind = dtypes or [_dtype(whole, main)], _kind(main)
+        if max_length is not None and kind in VISION:
+            warn(f"--max-length does not apply to {path}, whose images have one length")
+        names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+        requests = [Request(whole, *pair, max_length, training, patch) for pair in product(names, batch_sizes)]
+        findings = run_probes(requests if probe else [])
+        for message in findings.warnings:
+            warn(message)
+
         found: dict[Hashable, Job] = {}
-        for dtype in dtypes or [_dtype(whole, main)]:
-            # Logits are often converted to fp32 first.
-            jobs = (
-                Job(operator_named(name), Workload(shape, each, options=options))
-                for name, shape, options in calls
-                for each in ((dtype, torch.float32) if "attention" not in name else (dtype,))
-            )
-            add_new_buckets(found, jobs)
+        is_listed = kind in DECODERS or kind in ENCODERS or kind in VISION
+        if is_listed or findings.is_decoder or not findings.has_run:
+            try:
+                add_new_buckets(found, _derived(whole, main, dtypes, batch_sizes, max_length, training))
+            except (TypeError, ValueError):
+                if not findings.has_run:  # else the keys that kgen looks for are not this model's
+                    raise
+        if not is_listed and not findings.has_run:
+            advice = "" if probe else "; install transformers, and kgen finds the model's own calls"
+            warn(f"kgen does not know the type {main.get('model_type')!r}, and takes it for a causal decoder{advice}")
+        for name, *call in findings.calls:
+            job = Job(operator_named(name), StoredCall(*call))
+            found.setdefault(job.task().bucket, job)
         return list(found.values())
 
 
-def _parts(whole: Any) -> tuple[Config, list[Config]]:
-    """The model or its text half, and its vision tower if that is of a known kind."""
+def _read(path: Path) -> tuple[Config, Config]:
+    """The whole config, and that of the model's text half."""
+    try:
+        whole = json.loads(read_limited(path, MOST_BYTES))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON: {error}") from error
     if not isinstance(whole, dict):
         raise ValueError("it must hold one JSON object, as a model's config.json does")
     main = whole.get("text_config") or whole
     if not isinstance(main, dict):
         raise ValueError(f"`text_config` must be an object, not {main!r}")
+    return whole, main
+
+
+def _derived(
+    whole: Config,
+    main: Config,
+    dtypes: Sequence[torch.dtype],
+    batch_sizes: Sequence[int],
+    max_length: int | None,
+    training: bool,
+) -> Iterator[Job]:
+    parts = _parts(whole, main)
+    calls = [call for batch in batch_sizes for part in parts for call in _calls(part, batch, max_length, training)]
+    for dtype, (name, shape, options) in product(dtypes, calls):
+        for each in (dtype,) if "attention" in name else (dtype, torch.float32):  # logits are often converted first
+            yield Job(operator_named(name), Workload(shape, each, options=options))
+
+
+def _parts(whole: Config, main: Config) -> list[Config]:
+    """The model or its text half, and its vision tower if that is of a known kind."""
     if main.get("is_encoder_decoder") or main.get("kv_lora_rank"):
         cause = "is_encoder_decoder" if main.get("is_encoder_decoder") else "kv_lora_rank"
         raise ValueError(f"kgen cannot derive the attention of a model with `{cause}`; write a workload file")
     tower = whole.get("vision_config")
     towers: list[Config] = [tower] if isinstance(tower, dict) and _kind(tower) in VISION else []
     renamed = {usual: main[own] for own, usual in ALIASES.get(_kind(main), {}).items() if own in main}
-    return {**DEFAULTS.get(_kind(main), {}), **renamed, **main}, towers
+    return [{**DEFAULTS.get(_kind(main), {}), **renamed, **main}, *towers]
 
 
 def _calls(config: Config, batch: int, max_length: int | None, training: bool) -> Iterator[ModelCall]:

@@ -1,0 +1,1 @@
+"""Runs a transformers model from its config alone, to note the operator calls that it makes."""
