@@ -127,6 +127,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        python(folder / "imports", "-c", "import fla.ops.gla, kgen.autotune, sqlite_utils; print('read from disk')")
         cold = {tuner: served(folder / tuner, tuner) for tuner in reversed(TUNERS)}
         rounds = [{tuner: served(folder / tuner, tuner) for tuner in TUNERS} for _ in range(3)]
         python(folder / "fresh", "-m", "kgen", "warmup", "--import", "fla.ops.gla", database=folder / "kgen")

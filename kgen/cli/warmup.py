@@ -26,18 +26,20 @@ def warmup(dtypes: Sequence[str], imports: Sequence[str], **files: Any) -> None:
     \b
       kgen cache import fleet.jsonl && kgen warmup
       kgen warmup --workload serving.toml
-      kgen warmup --import fla.ops.gla
+      kgen warmup --import examples/matmul.py
     """
     prepare(())
-    from kgen.autotune import install
+    from kgen.autotune import install, uninstall
     from kgen.autotune.operators.registry import include
     from kgen.cache.store import Store
     from kgen.serving.warming import recorded_jobs, recorded_launches, warm
 
-    if imports:
-        install()  # a library's kernels must be kgen's, as in the program that noted their calls
-    for module in imports:
-        include(module)
+    install()  # a library's kernels must be kgen's, as in the program that noted their calls
+    try:
+        for module in imports:
+            include(module)
+    finally:
+        uninstall()
     jobs: Sequence[Any] = file_jobs(dtypes, False, **files)
     if not (files["workload"] or files["model"]):
         store, filters = Store(cache_path()), [Filter(dtype=dtype) for dtype in dtypes] or [Filter()]

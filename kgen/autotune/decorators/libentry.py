@@ -59,7 +59,7 @@ class LibEntry(Layer):
             key = (signature(passed), *kwargs)
         except NoSignature:
             return super()._launch(grid, *args, **kwargs)
-        if not self._is_transparent():
+        if not self._is_transparent() or "run" in self._kernel.__dict__:
             return super()._launch(grid, *args, **kwargs)
         if (known := self._replays.get(key)) and take(known[0]):
             return known[1](grid, passed)
