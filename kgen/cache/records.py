@@ -45,6 +45,10 @@ class Trial:
     microseconds: float | None = None
     note: str = ""
 
+    @property
+    def name(self) -> tuple[str, str]:
+        return self.variant, self.config
+
 
 @dataclass(frozen=True)
 class Record:

@@ -9,14 +9,21 @@ from kgen.cache.records import Record
 
 
 def stale(records: Sequence[Record], older_than: float | None = None) -> list[Record]:
-    """Those with a newer record for their bucket and GPU, and unless pinned, those older than `older_than` seconds."""
+    """Those with a newer record for their bucket and GPU, and those tuned more than `older_than` seconds ago.
+
+    A pinned record goes only for a newer one that is pinned too.
+    """
     dated = [(record, _bucket_and_gpu(record), _tuned_at(record)) for record in records]
     newest: dict[tuple[str, ...], float] = {}
-    for _, group, when in dated:
-        newest[group] = max(when, newest.get(group, when))
+    newest_pinned: dict[tuple[str, ...], float] = {}
+    for record, group, when in dated:
+        for times in (newest, newest_pinned) if record.origin == "pinned" else (newest,):
+            times[group] = max(when, times.get(group, when))
     cutoff = -math.inf if older_than is None else time.time() - older_than
     return [
-        record for record, group, when in dated if when < newest[group] or (when < cutoff and record.origin != "pinned")
+        record
+        for record, group, when in dated
+        if when < (newest_pinned[group] if record.origin == "pinned" else max(newest[group], cutoff))
     ]
 
 

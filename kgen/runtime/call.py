@@ -95,7 +95,7 @@ _launchers: BoundedCache[tuple[Launcher, list[tuple[dict[str, Any], str, Any]]]]
 
 def _key(kernel: Any, arguments: Arguments, knobs: Any = triton.knobs) -> Hashable | None:
     """None if Triton must see each call. For AMD's GPUs it specialises on more than kgen knows of."""
-    if kernel.pre_run_hooks or "run" in kernel.__dict__ or compat.is_rocm():
+    if compat.must_see_each_call(kernel) or compat.is_rocm():
         return None
     settings = compat.active_driver().get_current_device(), knobs.runtime.debug, knobs.compilation.instrumentation_mode
     try:
@@ -120,20 +120,29 @@ def _remembered(key: Any, kernel: Any, launcher: Launcher) -> Launcher:
     return launcher
 
 
+class _Known(NamedTuple):
+    """What a launch has shown. It is one value, so that another thread sees all of it or none."""
+
+    settings: tuple[Any, ...]
+    launcher: Launcher | None
+    values_of: Callable[[Any], Any]
+    constants: list[tuple[dict[str, Any], str, Any]]
+
+
 class Relaunch:
     """Launches calls that all have the specialisation of the one that it is made from, without looking at them."""
 
     def __init__(self, call: Call) -> None:
         self._kernel, self._hooks = call.kernel, call.hooks
         self._gpu = gpu_to_watch(device_of(call.arguments.values()))
-        self._known: tuple[Any, ...] = (None,) * 4
+        self._known = _Known((), None, itemgetter(0), [])
 
     def launch(self, grid: Any, arguments: Arguments, knobs: Any = triton.knobs) -> Any:
         kernel, (settings, launcher, values_of, constants) = self._kernel, self._known
         if (
             launcher is not None
             and settings == (kernel.hash, knobs.runtime.debug, knobs.compilation.instrumentation_mode)
-            and not (kernel.pre_run_hooks or "run" in kernel.__dict__)
+            and not compat.must_see_each_call(kernel)
             and (self._gpu is None or self._gpu == compat.current_device())
         ):
             for scope, name, value in constants:
@@ -154,7 +163,7 @@ class Relaunch:
         if found := _launchers.get(_key(kernel, arguments)):
             settings = kernel.hash, knobs.runtime.debug, knobs.compilation.instrumentation_mode
             values_of = itemgetter(*names) if len(names) > 1 else lambda given: [given[name] for name in names]
-            self._known = settings, found[0], values_of, found[1]
+            self._known = _Known(settings, found[0], values_of, found[1])
 
 
 def evaluate_grid(grid: Any, arguments: Arguments) -> Grid:

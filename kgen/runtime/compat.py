@@ -58,6 +58,13 @@ def lent_benchmarker(benchmarker: Callable[..., Any]) -> Iterator[None]:
         _benchmarker.reset(token)
 
 
+def must_see_each_call(kernel: Any) -> bool:
+    """Whether a program has given this `@triton.jit` function a hook, or a `run` of its own."""
+    kind = type(kernel)
+    is_overridden = kind not in KERNEL_TYPES and kind.run is not JITFunction.run
+    return bool(kernel.pre_run_hooks) or "run" in kernel.__dict__ or is_overridden
+
+
 def is_rocm() -> bool:
     return torch.version.hip is not None
 

@@ -54,7 +54,7 @@ def _settle_hash(kernel: Any) -> None:
 def _refuse_to_compile(kernel: Any) -> None:
     raise modes.NotTunedError(
         f"{kernel.__name__} is not in Triton's cache as this call needs it, and the mode is strict: run "
-        "`kgen warmup`, and for a decorated kernel name its module with --import"
+        "`kgen warmup`, with --import for a decorated kernel, or run this program once with KGEN_MODE=frozen"
     )
 
 

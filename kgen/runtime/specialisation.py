@@ -43,9 +43,9 @@ def kind_of(value: Any, is_exact: bool) -> Hashable:
             return signature((value,), with_settings=False)
         _extend(key, (value,))
     except NoSignature:
-        key[1:] = NoSignature, *functions_in((value,))
+        key[1:] = NoSignature, getattr(value, "dtype", None), *functions_in((value,))
     for tensor in tensors_in((value,)):
-        key += tensor.dtype, tensor.get_device()
+        key += tensor.dtype, tensor.data_ptr() % ALIGNMENT == 0, tensor.get_device()
     return tuple(key)
 
 

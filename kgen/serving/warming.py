@@ -122,7 +122,7 @@ def _load_launch(launch: Launch, device: torch.device) -> str | None:
     for layer in launch.layers:
         try:
             call, arrival = stored_call(layer, launch.call.arguments, device)
-            if isinstance(layer, Autotuner):
+            if arrival and isinstance(layer, Autotuner):
                 task = layer._task(call, arrival)
                 load_for_siblings(task, winner := layer._selector.choose(task).candidate)
                 (call,) = winner.calls

@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -157,7 +158,7 @@ def test_cache_is_read_and_written_with_tritons_keys(entry, contests):
     kernel.cache[7, "torch.int32"] = configs[0]
     assert run(kernel, 7) == 1
     kernel.cache.clear()
-    assert (run(kernel, 7), len(kernel.cache), len(contests)) == (2, 1, 1)
+    assert (run(kernel, 7), len(kernel.cache), len(contests)) == (2, 1, 2)
 
 
 def test_timings_are_there_after_tuning_and_after_reading_a_record(capsys, monkeypatch):
@@ -225,6 +226,64 @@ def test_a_changed_list_times_only_what_is_new(store):
     assert [trial.status for trial in store.trials(store.get(3))] == ["won", "lost", "lost", "lost"]
 
 
+def test_a_slow_newcomer_never_stands_in_for_the_winner():
+    assert [run(tuned(tags(*numbers))) for numbers in [(9, 8), (9, 8, 1), (8, 1)]] == [9, 9, 8]
+
+
+def test_pruning_the_database_keeps_a_pin(store):
+    run(tuned(tags(1, 2))), cache("pin", 1, 1)
+    store.save(
+        replace(
+            pinned := store.get(1),
+            key=pinned.key._replace(triton="9"),
+            tuned_at="2099-01-01T00:00:00+00:00",
+            origin="contest",
+        ),
+        [],
+    )
+    assert cache("prune", "--yes", "--older-than", "1s", "--json") == {"deleted": 0}
+
+
+def test_what_a_subclass_or_a_program_puts_in_place_of_tritons_is_used(installed):
+    class Subclass(triton.runtime.Autotuner):
+        def do_bench(self, launch, quantiles):
+            return [next(times)]
+
+    times = itertools.count(9, -1)
+    kernel = Subclass(add_tag, add_tag.arg_names, tags(1, 2), "n", None, None)
+    assert run(kernel) in (1, 2) and next(times) == 7
+    kernel.prune_configs = lambda kwargs: tags(5)
+    assert run(kernel, 2) == 5
+
+
+def test_new_keys_are_followed():
+    kernel = autotune(tags(1, 2), [], {"early_config_prune": lambda configs, args: [configs[args["n"] > 5]]})(add_tag)
+    run(kernel, 3), run(kernel, 3)
+    kernel.keys = ["n"]
+    assert [run(kernel, n) for n in (3, 7)] == [1, 2]
+
+
+@triton.jit
+def add_through(table, out, TAG: tl.constexpr):
+    target = tl.load(table).to(tl.pointer_type(tl.int32))
+    tl.store(target, tl.load(target) + 1)
+
+
+def test_restore_value_undoes_writes_through_a_table():
+    out = torch.zeros(1, dtype=torch.int32, device=DEVICE)
+    autotune(tags(1, 2), [], restore_value=["out"])(add_through)[(1,)](
+        torch.tensor([out.data_ptr()], device=DEVICE), out
+    )
+    assert out.item() == 1
+
+
+def test_only_a_new_binary_is_noted_and_strict_mode_writes_nothing(store):
+    kernel = tuned(tags(1))
+    assert {run(kernel, n) for n in range(2, 15)} == {1} and len(store.specialisations(Filter())) == 1
+    cache("clear", "--yes"), kgen.configure(mode="strict")
+    assert run(tuned(tags(1)), 3) == 1 and not store.specialisations(Filter())
+
+
 def test_a_pin_outlasts_tuning(store, tmp_path):
     run(tuned(tags(1, 2, 3)))
     assert "TAG=1" in cache("pin", 1, 2) and cache("pin", 1, 2, "--json")["origin"] == "pinned"
@@ -252,6 +311,8 @@ def test_explain_runs_nothing(contests):
     kernel[(1,)](out)
     after = kgen.explain(kernel, out)
     assert (after.status, after.config["TAG"], after.record_id) == ("tuned", 2, 1)
+    with pytest.raises(TypeError, match="not given n"):
+        kgen.explain(kernel.fn.fn, out)
     for fixed in heuristics({"TAG": lambda args: 7})(add_tag), tuned(tags(7)):
         told = kgen.explain(fixed, out, 1)
         assert (told.status, told.config["TAG"]) == ("fixed", 7)

@@ -1,5 +1,6 @@
 """What the decorators do with real binaries: read their IR, launch them again, and warm them up."""
 
+import enum
 import json
 import sqlite3
 import warnings
@@ -224,6 +225,42 @@ def test_strict_mode_serves_a_library_after_a_warm_up(launches, monkeypatch, tmp
         assert kgen.warmup() == len(noted) == 13 and not launches
     serve(kernels)
     assert len(launches) == 14 and store.specialisations(Filter()) == noted
+
+
+class Extra(enum.IntEnum):
+    TWO = 2
+
+
+def test_a_warm_up_covers_a_buckets_other_lengths_a_forced_config_and_each_dtype(monkeypatch, tmp_path):
+    def make():
+        tuner = autotune(BLOCKS, ["n"], bucket={"n": triton.next_power_of_2})(accumulate)
+        return heuristics({"EXTRA": lambda args: args["n"] % 64 == 0})(tuner), heuristics({})(accumulate)
+
+    def calls(tuned, plain, n):
+        tuned[by_blocks](x, x, n)
+        tuned.fn.cache[1024, "torch.float32", "torch.float32"] = Config({"BLOCK": 512})
+        tuned[by_blocks](x, x, 1000)
+        for dtype in tl.int32, tl.uint32:
+            plain[(1,)](triton.reinterpret(x, dtype), x, 9, 32, EXTRA=Extra.TWO)
+
+    x = torch.zeros(1000)
+    calls(*make(), 100)
+    new_process(monkeypatch, tmp_path / "triton")
+    kernels = make()
+    kgen.configure(mode="strict")
+    assert kgen.warmup() == 4
+    calls(*kernels, 128)
+
+
+def test_a_subclass_of_the_jit_function_sees_every_launch(launches):
+    class Tripling(triton.JITFunction):
+        def run(self, *, n, **kwargs):
+            return super().run(n=3 * n, **kwargs)
+
+    kernel, x = autotune(BLOCKS[:1], [])(Tripling(accumulate.fn)), torch.zeros(15)
+    for entry in kernel, kernel, (outer := libentry()(kernel)), outer:
+        entry[(1,)](x, x, 5)
+    assert [launch.values[2] for launch in launches] == [15] * 4
 
 
 def test_a_stored_call_imports_nothing(launches, store):

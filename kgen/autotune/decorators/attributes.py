@@ -29,7 +29,7 @@ def publish(task: KernelTask, choice: Choice, seconds: float) -> None:
         tuner.best_config = config
         key = task.cache_keys[tuner]
         if key is not None and choice.settled and tuner not in task.forced:
-            tuner._published[key] = tuner.cache[key] = config
+            tuner.cache[key] = tuner._published[key] = config  # in this order, or a thread could see an eviction
         if choice.record and choice.is_new:
             configs = {candidate.name: candidate.configs[place] for candidate in task.candidates}
             tuner._timings = partial(_timings, configs, choice.record, choice.trials)
@@ -43,7 +43,7 @@ def _timings(configs: dict[Name, Config], record: Record, trials: Sequence[Trial
     """In milliseconds. A trial keeps its median alone, which stands for Triton's other two quantiles too."""
     timings: Timings = {}
     for trial in trials or database.trials(record):
-        if config := configs.get((trial.variant, trial.config)):
+        if config := configs.get(trial.name):
             timings.setdefault(config, [math.inf if trial.microseconds is None else trial.microseconds / 1e3] * 3)
     return timings
 

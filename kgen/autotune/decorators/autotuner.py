@@ -15,7 +15,7 @@ from kgen import modes
 from kgen.autotune.decorators.attributes import Timings, publish
 from kgen.autotune.decorators.call_log import CallLog
 from kgen.autotune.decorators.decisions import Decisions, picks_of
-from kgen.autotune.decorators.layers import Arrival, Chosen, Launch, Layer
+from kgen.autotune.decorators.layers import TRITONS_STEPS, Arrival, Chosen, Launch, Layer
 from kgen.autotune.decorators.options import known, validate
 from kgen.autotune.decorators.reference import Reference
 from kgen.autotune.decorators.scratch import Copier
@@ -25,17 +25,14 @@ from kgen.autotune.tuner.selection import Selector
 from kgen.runtime.call import Arguments, Call, swap_all
 from kgen.runtime.compat import TritonsAutotuner
 
-# The steps of Triton's tuning. A subclass that has its own needs Triton's `run`, which calls them.
-TRITONS_STEPS = ("_bench", "prune_configs", "check_disk_cache")
-
 
 class Autotuner(Layer, TritonsAutotuner):
     """Stacked Autotuners are tuned as one, over every combination of their configs."""
 
     best_config: Config
     """Of the latest call."""
-    _bench_times: Mapping[str, float] = {}
-    """`warmup` and `rep`, for a subclass that times the configs itself."""
+    _is_lenient = False
+    """Whether it takes every mistake that Triton 3.6 does, as a library's kernel needs."""
 
     def __init__(
         self,
@@ -65,8 +62,8 @@ class Autotuner(Layer, TritonsAutotuner):
             self.arg_names,
             configs if isinstance(configs, list) else list(configs or ()),
             known(self, "key", key, self.arg_names, tolerant=True),
-            known(self, "reset_to_zero", reset_to_zero, self.arg_names, tolerant=type(self) is not Autotuner),
-            known(self, "restore_value", restore_value, self.arg_names, tolerant=type(self) is not Autotuner),
+            known(self, "reset_to_zero", reset_to_zero, self.arg_names, tolerant=self._is_lenient),
+            known(self, "restore_value", restore_value, self.arg_names, tolerant=self._is_lenient),
             pre_hook=pre_hook,
             post_hook=post_hook,
             prune_configs_by=prune_configs_by,
@@ -85,18 +82,23 @@ class Autotuner(Layer, TritonsAutotuner):
 
     def _link(self) -> None:
         super()._link()
-        if any(getattr(type(self), step) is not getattr(TritonsAutotuner, step) for step in TRITONS_STEPS):
-            self._runs.append((self, None))
+        self._overrides_a_step = any(getattr(type(self), s) is not getattr(TritonsAutotuner, s) for s in TRITONS_STEPS)
         self._selector, self._decisions, self._log = Selector(), Decisions(self), CallLog()
         self._configs_seen: list[list[Config]] = []
 
     @property
     def do_bench(self) -> Callable[..., Any]:
-        return self._do_bench or partial(triton.runtime.driver.active.get_benchmarker(), **self._bench_times)
+        """The default serves a subclass that times the configs itself."""
+        times = {name: ms for name, ms in (("warmup", self.num_warmups), ("rep", self.num_reps)) if ms is not None}
+        return self._do_bench or partial(triton.runtime.driver.active.get_benchmarker(), **times)
 
     @do_bench.setter
     def do_bench(self, function: Callable[..., Any] | None) -> None:
         self._do_bench = function
+
+    @property
+    def _users_bench(self) -> Callable[..., Any] | None:
+        return self._do_bench if type(self).do_bench is Autotuner.do_bench else self.do_bench
 
     @property
     def configs_timings(self) -> Timings:
@@ -156,12 +158,17 @@ class Autotuner(Layer, TritonsAutotuner):
     def _choose(self, call: Call, arrival: Arrival) -> Chosen:
         task, start = self._task(call, arrival), time.perf_counter()
         try:
-            choice = self._selector.choose(task)
+            choice = self._selector.choose(task, again=task.was_evicted)
         except modes.NotTunedError:
             self._log.note(self, call, arrival, call, task.bucket.sizes)  # so that the next warm-up covers it
             raise
+        finally:
+            task.restore_originals()
         (chosen,) = choice.candidate.calls
-        self._log.note(self, call, arrival, chosen, task.bucket.sizes)
+        if task.forced or len(self._configs_seen[0]) == len(self._layers) == 1:  # no choice is left to a warm-up
+            self._log.note_launch(self, chosen)
+        elif modes.current() != "strict":
+            self._log.note(self, call, arrival, chosen, task.bucket.sizes if choice.record else "")
         publish(task, choice, time.perf_counter() - start)
         if not choice.settled:
             return chosen, None
@@ -211,8 +218,7 @@ def autotune(
     """Times `configs` once for each value of the arguments named in `key`, and stores the winner.
 
     The positional arguments are those of `triton.autotune`. Tuning runs on copies, so the caller's tensors see one
-    launch, whatever `reset_to_zero` and `restore_value` name. `warmup`, `rep`, `use_cuda_graph` and `cache_results`
-    have no effect.
+    launch, whatever `reset_to_zero` and `restore_value` name. `warmup`, `rep` and `use_cuda_graph` have no effect.
 
     `bucket` maps a name in `key` to a function that rounds it, so that near values share a winner. `reference` maps
     a dict of the arguments to a dict of the expected outputs. `max_trials` is the most configs to try.
@@ -222,7 +228,7 @@ def autotune(
     def decorate(fn: Any) -> Autotuner:
         # After `install()`, what a library does to Triton's class must reach this kernel too.
         kind = triton.runtime.Autotuner if issubclass(triton.runtime.Autotuner, Autotuner) else Autotuner
-        tuner: Autotuner = object.__new__(kind)
+        tuner: Autotuner = object.__new__(kind)  # its own constructor has none of the extras
         Autotuner.__init__(
             tuner,
             fn,
@@ -239,6 +245,7 @@ def autotune(
             max_trials=max_trials,
             read_only=read_only,
         )
+        tuner.cache_results = cache_results
         return tuner
 
     return decorate

@@ -25,6 +25,7 @@ class Pick(NamedTuple):
     config: Config
     fields: dict[str, Any]
     configs: Sequence[Config]
+    keys: list[str]
     cache_key: Hashable | None
     is_forced: bool
 
@@ -33,14 +34,15 @@ def picks_of(task: KernelTask, candidate: Candidate) -> list[Pick]:
     picks = []
     for tuner, config in zip(task.tuners, candidate.configs, strict=True):
         fields = vars(config) | {"kwargs": dict(config.kwargs)}
-        picks.append(Pick(tuner, config, fields, copy(tuner.configs), task.cache_keys[tuner], tuner in task.forced))
+        watched = copy(tuner.configs), copy(tuner.keys)
+        picks.append(Pick(tuner, config, fields, *watched, task.cache_keys[tuner], tuner in task.forced))
     return picks
 
 
 def take(picks: Sequence[Pick]) -> bool:
     """Makes each pick its Autotuner's `best_config`, if they still hold."""
-    for tuner, config, fields, configs, cache_key, is_forced in picks:
-        if tuner.configs != configs or config.__dict__ != fields:
+    for tuner, config, fields, configs, keys, cache_key, is_forced in picks:
+        if tuner.configs != configs or tuner.keys != keys or config.__dict__ != fields:
             return False
         entry = config if cache_key is None else tuner.cache.get(cache_key)
         # Buckets that Triton's key does not tell apart share one of kgen's entries.

@@ -45,7 +45,7 @@ class Heuristics(Layer, TritonsHeuristics):
             call = call._replace(supplied=call.supplied | {name: arrival.evaluated[name] for name in self.values})
         if isinstance(self.fn, Layer):
             return self.fn._choose(call, arrival._replace(heuristics=(*arrival.heuristics, self)))
-        self._log.note(self, call, arrival, call)
+        self._log.note_launch(self, call)
         self._loose = specialisation.run_time_names(call.kernel)
         self._launches.remember(self._launch_key(call.arguments, arrival.form(call)), Relaunch(call).launch)
         return call, ()

@@ -48,6 +48,8 @@ def _stand_in() -> type:
     class InstalledAutotuner(Autotuner, metaclass=_StandIn):
         """kgen's Autotuner with the constructor of Triton's."""
 
+        _is_lenient = True
+
         def __init__(
             self,
             fn: Any,
@@ -68,6 +70,7 @@ def _stand_in() -> type:
             hooks = reset_to_zero, restore_value, pre_hook, post_hook
             super().__init__(fn, configs, key, prune_configs_by, *hooks, do_bench=do_bench)
             self.arg_names = list(arg_names)
-            self._bench_times = {name: ms for name, ms in (("warmup", warmup), ("rep", rep)) if ms is not None}
+            self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
+            self.cache_results = cache_results
 
     return InstalledAutotuner

@@ -19,6 +19,9 @@ Launch = Callable[[Any, Arguments], Any]
 Chosen = tuple[Call, Sequence[Any] | None]
 """A call as it leaves the innermost layer, and each Autotuner's pick. None if the same call may end otherwise."""
 
+# The steps of Triton's tuning. A tuner that has its own needs Triton's `run`, which calls them.
+TRITONS_STEPS = ("_bench", "prune_configs", "check_disk_cache")
+
 live_layers: WeakSet[Any] = WeakSet()
 
 
@@ -124,6 +127,9 @@ class Layer:
         """Whether only kgen's layers lie between this one and the kernel. A library may wrap a `run` at any time."""
         for layer, run in self._runs:
             if layer.fn.run != run:
+                return False
+        for tuner in self._autotuners:
+            if tuner._overrides_a_step or not tuner.__dict__.keys().isdisjoint(TRITONS_STEPS):
                 return False
         return self._layers[-1].fn is self._kernel and isinstance(self._kernel, KERNEL_TYPES)
 

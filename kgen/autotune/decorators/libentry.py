@@ -59,7 +59,7 @@ class LibEntry(Layer):
             key = (signature(passed), *kwargs)
         except NoSignature:
             return super()._launch(grid, *args, **kwargs)
-        if not self._is_transparent() or "run" in self._kernel.__dict__:
+        if not self._is_transparent() or compat.must_see_each_call(self._kernel):
             return super()._launch(grid, *args, **kwargs)
         if (known := self._replays.get(key)) and take(known[0]):
             return known[1](grid, passed)
@@ -74,7 +74,7 @@ class LibEntry(Layer):
 
     def _choose(self, call: Call, arrival: Arrival) -> Chosen:
         if not isinstance(self.fn, Layer):
-            self._log.note(self, call, arrival, call)
+            self._log.note_launch(self, call)
         return super()._choose(call, arrival)
 
 

@@ -4,13 +4,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import triton
 from triton import Config
 
 
 def known(tuner: Any, option: str, names: Any, choices: Sequence[str], *, tolerant: bool = False) -> list[str]:
     """`tolerant` is for mistakes that Triton 3.6 passes over, and that working kernels therefore have."""
-    if isinstance(names, str) and type(tuner) is not triton.runtime.Autotuner:  # a library's key="N" works in Triton
+    if isinstance(names, str) and not tuner._is_lenient:
         raise TypeError(f"{option} is a list of argument names: write {option}=[{names!r}]")
     names = list(names or ())
     for name in names:
@@ -33,7 +32,8 @@ def validate(tuner: Any, *, warn: bool = True) -> None:
             raise TypeError(f"{option} of {kernel} must be a function, not {function!r}")
     if tuner.max_trials is not None and (type(tuner.max_trials) is not int or tuner.max_trials < 1):
         raise ValueError(f"max_trials of {kernel} must be a positive integer, not {tuner.max_trials!r}")
-    if both := {*tuner.read_only} & {*tuner.reset_to_zero, *tuner.restore_value}:
+    reset = {name for one in tuner._autotuners for name in (*one.reset_to_zero, *one.restore_value)}
+    if both := reset & {name for one in tuner._autotuners for name in one.read_only}:
         raise ValueError(f"read_only of {kernel} names {min(both)!r}, and so does reset_to_zero or restore_value")
     top_k = tuner.configs_top_k
     if tuner.perf_model and not (isinstance(top_k, int) or (isinstance(top_k, float) and top_k <= 1)):

@@ -27,11 +27,19 @@ from kgen.runtime.device import device_of, tensors_in
 from kgen.runtime.source import function_words, stable_name
 
 MOST_SIBLINGS = 4096
-_PRUNES_ALL = SimpleNamespace(configs=[], nargs={}, early_config_prune=lambda *_: [])
 
 
 class AllPruned(AutotunerError, ValueError):
     pass
+
+
+def _tritons_words_for_all_pruned() -> str | None:
+    """Programs compare them, so they are taken from the installed Triton."""
+    try:
+        TritonsAutotuner.prune_configs(SimpleNamespace(configs=[], nargs={}, early_config_prune=lambda *_: []), {})
+    except AutotunerError as error:
+        return error.error_message
+    return "pruning has left no config"
 
 
 class KernelTask(Task):
@@ -47,12 +55,18 @@ class KernelTask(Task):
             if key is not None and key in tuner.cache and tuner.cache[key] is not tuner._published.get(key)
         }
         self.code = tuple(map(id, self.forced.values()))
+        # The program has taken the winner out of a `cache`, which makes Triton tune again.
+        self.was_evicted = any(
+            key in tuner._published and key not in tuner.cache and not tuner.cache_results
+            for tuner, key in self.cache_keys.items()
+        )
+        self._originals: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.failures: list[tuple[Candidate, Exception]] = []
         self.runs_what_fails = any(self._hooks("post_hook"))
         self.device = device_of(call.given.values())
         self.variant_names = [autotuner.__name__]
         self.rounding = {name: tuner.bucket.get(name) for tuner in self.tuners for name in tuner.keys}
-        self._reference, self._do_bench = self._option("reference"), self._option("_do_bench")
+        self._reference, self._do_bench = self._option("reference"), self._option("_users_bench")
         self.has_reference, self.max_trials = self._reference is not None, self._option("max_trials")
         dtypes = ",".join(short_name(tensor.dtype) for tensor in tensors_in(self._in_signature_order().values()))
         # A winner that was never checked must not stand once there is a reference.
@@ -90,11 +104,8 @@ class KernelTask(Task):
         return [self.forced[tuner]] if tuner in self.forced else tuner._offered(call, self.arrival.positional)
 
     def refusal(self) -> ValueError:
-        """Only pruning can leave no config. The message is Triton's own, which programs compare."""
-        try:
-            TritonsAutotuner.prune_configs(_PRUNES_ALL, {})
-        except AutotunerError as tritons:
-            error = AllPruned(tritons.error_message)
+        """Only pruning can leave no config."""
+        error = AllPruned(_tritons_words_for_all_pruned())
         error.add_note(f"The kernel is {self.bucket.operator}, and the call has {self.summary()}")
         return error
 
@@ -139,6 +150,11 @@ class KernelTask(Task):
     def stopwatch(self) -> Stopwatch:
         return UsersStopwatch(self._do_bench, self.device) if self._do_bench else super().stopwatch()
 
+    def restore_originals(self) -> None:
+        """Of `restore_value` and `reset_to_zero`. A run on copies may still have reached them, by a pointer table."""
+        for tensor, before in self._originals:
+            tensor.copy_(before)
+
     def testbed(self, seed: int) -> ScratchCopies:
         care = Care(
             zeroed=[name for tuner in self.tuners for name in tuner.reset_to_zero],
@@ -148,6 +164,9 @@ class KernelTask(Task):
             after=self._hooks("post_hook")[::-1],
             in_every_run=self._do_bench is not None,
         )
+        if not self._originals:
+            named = tensors_in(map(self.call.arguments.get, [*care.zeroed, *care.restored]))
+            self._originals = [(tensor.data, tensor.detach().clone()) for tensor in named]
         return CheckedCopies(self.call, care, self._reference) if self._reference else ScratchCopies(care)
 
 

@@ -62,16 +62,23 @@ def explain_kernel(kernel: Layer, args: tuple[Any, ...], kwargs: Arguments) -> E
     while isinstance(layer, Layer) and not isinstance(layer, Autotuner):
         call, layer = layer._step(call, lambda configs: configs[0]), layer.fn
     if not isinstance(layer, Autotuner) and layer is call.kernel:
+        _require_arguments(call)
         gpu, reason = identify(device_of(call.given.values())).name, "it has no @autotune, and so nothing to choose"
         config = json.loads(json.dumps(call.supplied, default=stable_name))
         return Explanation(kernel.__name__, gpu, "", "", "", "fixed", reason, kernel.__name__, config)
     if not (isinstance(layer, Autotuner) and layer._is_transparent()):
         raise TypeError(f"kgen does not tune {kernel.__name__}: it has a decorator that is not kgen's")
     task = layer._task(call, Arrival(len(args)))
+    _require_arguments(task.candidates[0].calls[0])
     if len(task.candidates) == 1 and not task.has_reference:
         reason = "the program has put it in the tuner's `cache`" if task.forced else "it is the only config on offer"
         return _about_task(task)("fixed", reason, kernel.__name__, json.loads(task.candidates[0].config))
     return _explain_choice(task, layer._selector)
+
+
+def _require_arguments(call: Call) -> None:
+    if missing := [name for name in call.kernel.arg_names if name not in call.arguments]:
+        raise TypeError(f"{call.kernel.__name__} is not given {', '.join(missing)}")
 
 
 def _about_task(task: Task) -> Callable[..., Explanation]:

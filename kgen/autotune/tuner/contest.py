@@ -1,6 +1,6 @@
 """Compiles, checks and times a task's candidates."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import median
@@ -73,12 +73,16 @@ def hold_contest(
         untried = [candidate for candidate in candidates if candidate.name not in contest.trials]
         count = min(left, max(2, most // 4))
         leader = contest.race([leader, *search.nearest(leader, untried, count)] if leader else untried[:count])
-    trials = sorted(contest.trials.values(), key=lambda one: (one.status != "won", one.microseconds or float("inf")))
+    trials = ranked(contest.trials.values())
     if leader is None:
         notes = "".join(f"\n  {trial.variant} {trial.config}: {trial.note}" for trial in trials)
         cause = next(iter(contest.errors.values()), None)
         raise _no_winner(f"no candidate of {task.bucket.operator} works on {task.summary()}:{notes}", cause) from cause
     return trials
+
+
+def ranked(trials: Iterable[Trial]) -> list[Trial]:
+    return sorted(trials, key=lambda one: (one.status != "won", one.microseconds or float("inf")))
 
 
 def fault_of(task: Task, candidate: Candidate) -> str | None:

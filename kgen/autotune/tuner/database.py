@@ -40,9 +40,9 @@ def specialisations() -> list[Specialisation]:
     return _attempt("read", lambda store: store.specialisations(Filter())) or []
 
 
-def log_specialisation(call: Specialisation) -> None:
-    if _attempt("read", lambda store: store.has_specialisation(call)) is False:
-        _attempt("log", lambda store: store.log_specialisation(call))
+def log_specialisation(call: Specialisation, *, in_a_hurry: bool) -> None:
+    if _attempt("read", lambda store: store.has_specialisation(call), in_a_hurry) is False:
+        _attempt("log", lambda store: store.log_specialisation(call), in_a_hurry)
 
 
 def log_miss(miss: Miss) -> None:
@@ -59,10 +59,11 @@ def last_failure() -> str:
     return _failure.get()
 
 
-def _attempt(kind: str, operation: Callable[[Store], T]) -> T | None:
+def _attempt(kind: str, operation: Callable[[Store], T], in_a_hurry: bool = False) -> T | None:
     path = cache_path()
+    in_a_hurry |= (path, kind) in _failing
     try:
-        result = operation(Store(path, SHORT_WAIT_SECONDS[kind]) if (path, kind) in _failing else Store(path))
+        result = operation(Store(path, SHORT_WAIT_SECONDS[kind]) if in_a_hurry else Store(path))
     except CacheError as error:
         _failure.set(str(error))
         _failing.add((path, kind))

@@ -69,11 +69,14 @@ class Selector:
         self._winners: BoundedCache[Winner] = BoundedCache()
         self._guesses: BoundedCache[Winner] = BoundedCache()
 
-    def choose(self, task: Task, *, must_tune: bool = False) -> Choice:
-        """With `must_tune`, running out of memory is an error, and not a reason to guess."""
+    def choose(self, task: Task, *, must_tune: bool = False, again: bool = False) -> Choice:
+        """With `must_tune`, running out of memory is an error, and not a reason to guess.
+
+        `again` passes over a winner that there is, if tuning is allowed.
+        """
         if compat.deterministic():
             return Choice(_first_that_loads(task.candidates))
-        if choice := _loaded(self.recall(task)):
+        if not again and (choice := _loaded(self.recall(task))):
             return choice
         if not task.has_reference and len(task.candidates) == 1:
             return self._keep(task, Choice(task.candidates[0]))
@@ -84,11 +87,13 @@ class Selector:
             choice = _loaded(_recalled(task, guess)) or self._stored(task)[0] or self._guess(task, mode)
             return choice._replace(settled=mode != "tune" or choice.record is not None)
         with _contest_lock:
-            if choice := _loaded(self.recall(task)):
+            if not again and (choice := _loaded(self.recall(task))):
                 return choice  # another thread has just tuned it
             choice, record = self._stored(task)
             try:
-                return choice or self.tune(task, overwrite=record is not None, in_a_hurry=not must_tune)
+                if choice and not again:
+                    return choice
+                return self.tune(task, overwrite=record is not None, in_a_hurry=not must_tune)
             except torch.OutOfMemoryError:
                 if must_tune:
                     raise

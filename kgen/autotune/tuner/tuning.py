@@ -9,7 +9,7 @@ import torch
 
 from kgen import modes
 from kgen.autotune.tuner.candidates import Candidate, Name
-from kgen.autotune.tuner.contest import Monitor, NoWinner, hold_contest, load_error
+from kgen.autotune.tuner.contest import Monitor, NoWinner, hold_contest, load_error, ranked
 from kgen.autotune.tuner.hints import hints_for
 from kgen.autotune.tuner.task import Task
 from kgen.cache.records import Origin, Record, Trial
@@ -44,19 +44,24 @@ def make_record(
             with suppress(NoWinner):
                 trials = hold_contest(arena, proven[:1], monitor, 1)
         origin: Origin = "hint" if trials else "contest"
-        if not trials and trials_of and (losers := _earlier_trials(task, stored, trials_of)):
-            defenders = [losers.pop(0), *(trial for trial in losers if (trial.variant, trial.config) in pinned)]
-            names = [(trial.variant, trial.config) for trial in defenders]
-            excused = {(trial.variant, trial.config): trial for trial in losers if trial not in defenders}
+        if not trials and trials_of:
             with suppress(NoWinner):
-                trials = [*hold_contest(arena, names, monitor, None, excused), *excused.values()]
+                trials = _against_the_new(arena, _earlier_trials(task, stored, trials_of), pinned, monitor)
         trials = trials or hold_contest(arena, [*pinned, *(name for _, name in hints)], monitor)
     best, now = trials[0], datetime.now(UTC).isoformat(timespec="seconds")
-    for trial in trials:
-        if (trial.variant, trial.config) in pinned and trial.microseconds is not None:
-            best, origin = trial, "pinned"
+    if kept := next((trial for trial in trials if trial.name in pinned and trial.microseconds is not None), None):
+        best, origin = kept, "pinned"
     winner = best.variant, best.config, best.microseconds or 0.0
     return Record(key, *winner, task.summary(), now, arguments=task.as_json(), origin=origin), trials
+
+
+def _against_the_new(task: Task, earlier: list[Trial], pinned: list[Name], monitor: Monitor | None) -> list[Trial]:
+    """The best of the earlier trials meets the candidates that have none. The others stand as they were."""
+    if not earlier:
+        return []
+    defenders = [earlier[0].name, *pinned]
+    excused = {trial.name: trial for trial in earlier if trial.name not in defenders}
+    return ranked([*hold_contest(task, defenders, monitor, None, excused), *excused.values()])
 
 
 def _newest(records: Iterable[Record]) -> Record | None:
