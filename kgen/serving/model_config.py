@@ -79,13 +79,15 @@ def model_workloads(
     with blaming(path):
         whole, main = _read(path)
         dtypes, kind = dtypes or [_dtype(whole, main)], _kind(main)
-        if max_length is not None and kind in VISION:
-            warn(f"--max-length does not apply to {path}, whose images have one length")
         names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
         requests = [Request(whole, *pair, max_length, training, patch) for pair in product(names, batch_sizes)]
-        findings = run_probes(requests if probe else [])
+        if probe and "model_type" not in whole:
+            warn("kgen cannot run this model: its config has no `model_type`")
+        findings = run_probes(requests if probe and "model_type" in whole else [])
         for message in findings.warnings:
             warn(message)
+        if max_length is not None and (kind in VISION or findings.is_vision):
+            warn(f"--max-length does not apply to {path}, whose images have one length")
 
         found: dict[Hashable, Job] = {}
         is_listed = kind in DECODERS or kind in ENCODERS or kind in VISION

@@ -12,6 +12,7 @@ from helpers import DEVICE, ON_GPU, python
 import kgen
 from kgen.autotune.operators.operator import declared
 from kgen.autotune.tuner import tuning
+from kgen.autotune.tuner.contest import load_error
 from kgen.autotune.tuner.selection import Selector
 from kgen.cache.records import Filter, Trial
 from kgen.cli import main
@@ -82,6 +83,11 @@ def layouts(jobs, operator="attention"):
     return {job.task().bucket.layout for job in jobs if job.operator.name == operator}
 
 
+def first_that_loads(task, *rest):
+    """Which candidate wins does not matter here, and contests would take minutes."""
+    return [Trial(*next(one for one in task.candidates if load_error(one) is None).name, "won", 1.0)]
+
+
 def use(model, batch, training):
     """As a program would, and with other lengths than the probe's where a bucket has any."""
     if model.main_input_name == "pixel_values":
@@ -114,8 +120,7 @@ def test_a_tuned_model_runs_in_strict_mode(family, here, jobs_of, monkeypatch, w
     name, fields, batch, is_trained = FAMILIES[family]
     kind, dtype = getattr(transformers, name), getattr(torch, fields.get("dtype", "float32"))
     config = fields | {"model_type": family, "architectures": [name]}
-    # Which candidate wins does not matter here, and contests would take minutes.
-    monkeypatch.setattr(tuning, "hold_contest", lambda task, *rest: [Trial(*task.candidates[0].name, "won", 1.0)])
+    monkeypatch.setattr(tuning, "hold_contest", first_that_loads)
     for operator in list(declared.values()):  # or another family's winners might serve
         monkeypatch.setattr(operator, "_selector", Selector())
     kgen.enable(only=["attention"]), kgen.disable()
@@ -156,6 +161,21 @@ def test_an_unlisted_encoder_is_no_decoder(here, jobs_of, family):
     assert jobs and not any("causal" in layout for layout in layouts(jobs))
 
 
+def test_a_length_for_an_unlisted_vision_model_is_warned_of(here, jobs_of, warned):
+    jobs = jobs_of(SMALL | {"model_type": "ijepa", "image_size": 8, "patch_size": 4}, max_length=2)
+    assert layouts(jobs) == {"head=16"} and "--max-length does not apply" in " ".join(warned)
+
+
+def test_skipping_large_tensors_changes_no_call(here, jobs_of, monkeypatch):
+    """BART's decoder makes a padding mask of floats, and reads it."""
+    config = SMALL | {"model_type": "bart", "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+    config |= {"is_encoder_decoder": True, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    computed = jobs_of(config, batch_sizes=[2], max_length=2, training=True)
+    monkeypatch.setattr("kgen.serving.probe.hollow.SMALL", 0)
+    skipped = jobs_of(config, batch_sizes=[2], max_length=2, training=True)
+    assert computed and [job.task().bucket for job in skipped] == [job.task().bucket for job in computed]
+
+
 def test_one_layer_of_each_kind_runs():
     from kgen.serving.probe import building
 
@@ -173,7 +193,7 @@ def test_a_70b_model_takes_little_memory():
     from kgen.serving.probe import building, hollow
 
     config, before = building.config_of(LLAMA_70B), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with hollow.Hollowing(most_integers=1 << 20):
+    with hollow.Hollowing(tokens=8 * 131072):
         model = building.build(building.class_of(config), config, torch.bfloat16, "sdpa")
         ids = torch.ones(8, 131072, dtype=torch.int64)
         output = model(ids, attention_mask=ids.triu(), labels=ids)

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-# `kgen.patch` compares a rotary function on its first call, and needs the values of that many.
-MOST_FLOATS = 1 << 17
+# Small tensors may always have so many elements: `kgen.patch` compares a rotary function on its first call.
+SMALL = 1 << 17
+# Routing takes a few integers for each token and expert. A mask of [queries, keys] takes more, and is not read.
+INTEGERS_PER_TOKEN = 16
 _mapped: set[int] = set()
 
 
@@ -40,9 +42,10 @@ def is_hollow(tensor: Tensor) -> bool:
 class Hollowing(TorchDispatchMode):
     """Skips each operation on large tensors. Its results have the right sizes and strides, and are zero."""
 
-    def __init__(self, most_integers: int) -> None:
+    def __init__(self, tokens: int) -> None:
+        """`tokens` is those of the largest batch. Its padding mask is small, whatever the dtype."""
         super().__init__()
-        self._most_integers = most_integers
+        self._most_floats, self._most_integers = max(SMALL, tokens), max(SMALL, INTEGERS_PER_TOKEN * tokens)
         self._results: dict[Hashable, Any] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -73,7 +76,7 @@ class Hollowing(TorchDispatchMode):
         return torch.empty_strided(results.shape, results.stride(), dtype=results.dtype).zero_()
 
     def _is_large(self, tensor: Tensor) -> bool:
-        return tensor.numel() > (MOST_FLOATS if tensor.is_floating_point() else self._most_integers)
+        return tensor.numel() > (self._most_floats if tensor.is_floating_point() else self._most_integers)
 
     def _unless_small(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         """The results as meta tensors, or None if the operation is to run."""

@@ -30,8 +30,8 @@ class NotedCall(NamedTuple):
 
 
 class Noting(Hollowing):
-    def __init__(self, dtype: torch.dtype, most_integers: int) -> None:
-        super().__init__(most_integers)
+    def __init__(self, dtype: torch.dtype, tokens: int) -> None:
+        super().__init__(tokens)
         self.calls: dict[Hashable, NotedCall] = {}
         """The first of each bucket."""
         self._dtype, self._seen = dtype, dict[Hashable, Any]()

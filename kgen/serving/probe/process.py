@@ -33,6 +33,7 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     has_run: bool = False
     is_decoder: bool = False
+    is_vision: bool = False
 
 
 def run_probes(requests: Sequence[Request]) -> Findings:
@@ -43,6 +44,7 @@ def run_probes(requests: Sequence[Request]) -> Findings:
         list(dict.fromkeys(warning for one in each for warning in one.warnings)),
         any(one.has_run for one in each),
         any(one.is_decoder for one in each),
+        any(one.is_vision for one in each),
     )
 
 

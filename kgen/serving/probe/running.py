@@ -19,8 +19,6 @@ KGEN, PATCH, ENABLE = 'attn_implementation="kgen"', "kgen.patch", "kgen.enable"
 WINDOWS = "sliding_window", "attention_chunk_size"
 # RoBERTa and its kin count positions from 2, so their last two lengths do not exist.
 UNUSABLE_POSITIONS = 2
-# Routing takes a few integers for each token and expert. A mask of [queries, keys] takes more, and is not read.
-INTEGERS_PER_TOKEN, FEWEST_INTEGERS = 16, 1 << 18
 LONGEST_CAUSE = 300
 
 
@@ -43,8 +41,7 @@ class _Probe:
             findings.warnings.append(f"transformers has no {named[0]}, so kgen runs a {self._kind.__name__} instead")
         self._positions = _positions(self._config.get_text_config())
         self._lengths = self._all_lengths()
-        tokens = request.batch * (self._lengths.longest if self._lengths else 1)
-        self._noting = Noting(self._dtype, max(INTEGERS_PER_TOKEN * tokens, FEWEST_INTEGERS))
+        self._noting = Noting(self._dtype, request.batch * (self._lengths.longest if self._lengths else 1))
         self._failures: dict[tuple[str, str], tuple[int, str]] = {}
         """The least length at which a use failed in a way, and why."""
         self._working = set[str]()
@@ -59,7 +56,7 @@ class _Probe:
             if way != PATCH and self._lengths and model.can_generate():
                 self._run_all(way, uses.on_longer_caches(model, self._request.batch, self._lengths))
                 self._findings.is_decoder = not self._config.is_encoder_decoder
-        self._findings.has_run = bool(self._working)
+        self._findings.has_run, self._findings.is_vision = bool(self._working), self._lengths is None
         self._findings.calls += self._noting.calls.values()
         self._findings.warnings += self._warnings()
 

@@ -121,11 +121,12 @@ def _generate(model: Any, batch: int, prompt: int, kind: str, size: int | None, 
         if model.config.is_encoder_decoder:
             cache = transformers.EncoderDecoderCache(cache, _static_cache(model, prompt))
         inputs["past_key_values"] = cache
-    # None of the config's own settings, which may stop early or search with beams.
+    # None of the config's own settings, which may stop early. Choosing a token is the same for every prompt, and
+    # renormalising takes the log_softmax that a beam search would.
+    settings = {"do_sample": prompt == 1, "renormalize_logits": prompt == 1, "use_cache": True, "disable_compile": True}
     model.generation_config = transformers.GenerationConfig(
-        max_new_tokens=steps, do_sample=prompt == 1, use_cache=True, pad_token_id=0, disable_compile=True
+        max_new_tokens=steps, pad_token_id=0, decoder_start_token_id=_token(model), **settings
     )
-    model.generation_config.decoder_start_token_id = _token(model)
     _in_mode(model, training=False).generate(**inputs)
 
 
