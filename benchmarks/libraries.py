@@ -129,7 +129,7 @@ def main() -> None:
         folder = Path(name)
         python(folder / "imports", "-c", "import fla.ops.gla, kgen.autotune, sqlite_utils; print('read from disk')")
         cold = {tuner: served(folder / tuner, tuner) for tuner in reversed(TUNERS)}
-        rounds = [{tuner: served(folder / tuner, tuner) for tuner in TUNERS} for _ in range(3)]
+        rounds = [{tuner: served(folder / tuner, tuner) for tuner in TUNERS} for _ in range(5)]
         python(folder / "fresh", "-m", "kgen", "warmup", "--import", "fla.ops.gla", database=folder / "kgen")
         strict = served(folder / "fresh", "kgen", database=folder / "kgen", mode="strict")
         pool = json.loads(python(folder / "pool", __file__, "--step", '["pool"]'))

@@ -1,5 +1,6 @@
 """Asks Triton for a kernel's binary."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,7 +20,8 @@ from kgen.runtime.threads import submit
 
 # Triton 3.8 unloads a binary that nothing refers to, though a plan or a CUDA graph may still hold its handle.
 _binaries: set[Any] = set()
-_starting = threading.Lock()
+_starting, _hashing = threading.Lock(), threading.Lock()
+os.register_at_fork(before=_hashing.acquire, after_in_parent=_hashing.release, after_in_child=_hashing.release)
 
 
 def run_kernel(kernel: Any, grid: Grid | None, arguments: Arguments) -> Any:
@@ -90,6 +92,18 @@ def _guard_compiler() -> None:
         source.make_ir = guarded(source.make_ir)
 
 
+@cache
+def start_hashing() -> None:
+    """The part of `start_triton` that touches no GPU, so that a process may still fork or choose its devices."""
+    if not INTERPRETING:
+        threading.Thread(target=_hash_triton, name="kgen-start", daemon=True).start()
+
+
+def _hash_triton() -> None:
+    with _hashing:  # a second caller waits, and does not start over
+        triton_key()
+
+
 def start_triton() -> list[Future[Any]]:
     """A first launch hashes Triton's library and builds two C modules. This does so in the background, and once."""
     with _starting:
@@ -99,7 +113,7 @@ def start_triton() -> list[Future[Any]]:
 @cache
 def _start() -> list[Future[Any]]:
     pool = ThreadPoolExecutor(3, "kgen-start")
-    steps = [] if INTERPRETING else [submit(pool, step) for step in (triton_key, active_driver, launcher.c_module)]
+    steps = [] if INTERPRETING else [submit(pool, step) for step in (_hash_triton, active_driver, launcher.c_module)]
     pool.shutdown(wait=False)
     return steps
 

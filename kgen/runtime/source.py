@@ -33,7 +33,7 @@ def stable_name(value: Any) -> str:
 def source_digest(values: Iterable[Any]) -> str:
     """Of the `@triton.jit` functions that these values are or hold."""
     kernels = with_helpers(functions_in(values))
-    return digest(sorted(_read(kernel.fn)[0] for kernel in kernels if not _is_tritons(kernel)))
+    return digest(sorted(_read(kernel)[0] for kernel in kernels if not _is_tritons(kernel)))
 
 
 def functions_in(values: Iterable[Any]) -> list[Any]:
@@ -58,7 +58,7 @@ def with_helpers(kernels: Iterable[Any]) -> list[Any]:
     def visit(kernel: Any) -> None:
         if kernel.fn not in seen:
             seen.add(kernel.fn)
-            for helper in () if _is_tritons(kernel) else _read(kernel.fn)[1]:
+            for helper in () if _is_tritons(kernel) else _read(kernel)[1]:
                 visit(helper)
             ordered.append(kernel)
 
@@ -71,10 +71,15 @@ def _is_tritons(kernel: Any) -> bool:
     return kernel.fn.__module__.startswith("triton.")
 
 
+def _read(kernel: Any) -> tuple[str, list[Any]]:
+    # Triton has read the lines already, except in the interpreter.
+    return _parse(kernel.fn, "".join(getattr(kernel, "raw_src", ())))
+
+
 @cache
-def _read(function: Any) -> tuple[str, list[Any]]:
+def _parse(function: Any, source: str) -> tuple[str, list[Any]]:
     """A function's code without its comments or decorators, and the `@triton.jit` helpers that it names."""
-    definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    definition: Any = ast.parse(textwrap.dedent(source or inspect.getsource(function))).body[0]
     definition.decorator_list = []
     text, helpers = ast.unparse(definition), []
     for value in _values_named(definition, function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)):

@@ -10,6 +10,7 @@ from triton import Config
 from kgen.autotune.decorators.autotuner import Autotuner, autotune
 from kgen.autotune.decorators.heuristics import heuristics
 from kgen.runtime.compat import TritonsAutotuner
+from kgen.runtime.compiler import start_hashing
 
 _replaced: dict[tuple[ModuleType, str], Any] = {}
 
@@ -21,6 +22,7 @@ def install() -> None:
     """
     if _replaced:
         return
+    start_hashing()  # while the library is imported
     ours = {"autotune": autotune, "heuristics": heuristics, "Autotuner": _stand_in()}
     for module in triton, triton.runtime, triton.runtime.autotuner:
         for name in ours.keys() & vars(module).keys():
