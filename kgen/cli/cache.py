@@ -168,11 +168,7 @@ def show(record_id: int, as_json: bool) -> None:
 @click.argument("place", metavar="N", type=click.IntRange(0))
 @json_option
 def pin(record_id: int, place: int, as_json: bool) -> None:
-    """Make trial N of a record its winner, which tuning then keeps. `kgen cache show ID` numbers the trials.
-
-    \b
-      kgen cache pin 12 3
-    """
+    """Make trial N of a record its winner, which tuning then keeps. `kgen cache show ID` numbers the trials."""
     store = _store()
     trials = store.trials(record := _record(store, record_id))
     if place >= len(trials):

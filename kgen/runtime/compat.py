@@ -25,6 +25,7 @@ dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+jit_tracing: Callable[[], bool] = torch._C._is_tracing
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from kgen import modes
-from kgen.runtime.compat import KERNEL_TYPES, any_autocast, deterministic, is_descriptor, is_profiled
+from kgen.runtime.compat import KERNEL_TYPES, any_autocast, deterministic, is_descriptor, is_profiled, jit_tracing
 
 ALIGNMENT = 16
 """Triton compiles for whether an address is a multiple of this many bytes."""
@@ -29,6 +29,7 @@ def signature(values: Iterable[Any], with_settings: bool = True) -> tuple[Hashab
     if with_settings:
         autocast = any_autocast() and _autocast_dtypes()
         key = [modes.epoch, deterministic(), is_grad_enabled(), autocast, forward_ad._current_level, is_profiled()]
+        key.append(jit_tracing())  # which would not see a launch that is replayed
     for value in values:
         kind = type(value)
         if value is None or kind is int:

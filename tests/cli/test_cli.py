@@ -76,6 +76,7 @@ def test_bench_measures_a_paged_batch_which_has_no_backward_pass():
     assert case["topic"] == "mixed" and "apart" in case["peers"] and 0 < case["errors"]["kgen"]["mean out"] < 2**-7
 
 
+@pytest.mark.skipif(ON_GPU, reason="on a GPU its peers take a minute to compile")
 def test_bench_compares_attentions_errors_with_sdpas():
     report = as_json("bench", "attention", "--shape", "1x2x1x9x20x8", "--dtype", "fp16", "--with", "window=3,0")
     forward, backward = report["cases"]

@@ -200,6 +200,13 @@ def test_a_binary_without_its_ptx_is_left_to_triton(launches):
     assert not launcher.Launcher(binary).is_native
 
 
+def test_a_call_under_jit_tracing_has_a_signature_of_its_own(driver):
+    launcher.c_module()
+    keys = [signature([x := torch.zeros(3)])]
+    torch.jit.trace(lambda y: keys.append(signature([y])) or y + 1, x, check_trace=False)
+    assert keys[0] != keys[1]
+
+
 def test_signatures_from_c_tell_apart_what_those_from_python_do(driver):
     assert launcher.c_module()
     x = torch.zeros(4, 8)

@@ -20,6 +20,7 @@ from kgen.autotune.decorators.options import known, validate
 from kgen.autotune.decorators.reference import Reference
 from kgen.autotune.decorators.scratch import Copier
 from kgen.autotune.decorators.task import KernelTask, cache_key
+from kgen.autotune.tuner import database
 from kgen.autotune.tuner.candidates import OPTION_DEFAULTS, Choose, values_of
 from kgen.autotune.tuner.selection import Selector
 from kgen.runtime.call import Arguments, Call, swap_all
@@ -160,7 +161,8 @@ class Autotuner(Layer, TritonsAutotuner):
         try:
             choice = self._selector.choose(task, again=task.was_evicted)
         except modes.NotTunedError:
-            self._log.note(self, call, arrival, call, task.bucket.sizes)  # so that the next warm-up covers it
+            if database.find(task.key):  # only the binary is missing, which the next warm-up can mend
+                self._log.note(self, call, arrival, call, task.bucket.sizes)
             raise
         finally:
             task.restore_originals()
