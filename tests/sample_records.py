@@ -6,7 +6,7 @@ from dataclasses import replace
 from click.testing import CliRunner
 
 from kgen.autotune.tuner import database
-from kgen.cache.records import Key, Miss, Record, Trial
+from kgen.cache.records import Key, Miss, Record, Specialisation, Trial
 from kgen.cli import main
 
 KEY = Key("softmax", "bf16", "inner", "n=64", "NVIDIA H100", "9.0", "3.6.0", "source", "candidates")
@@ -21,6 +21,8 @@ HINT = replace(
     arguments='{"shape": [8, 60]}',
     origin="hint",
 )
+PINNED = replace(RECORD, origin="pinned")
+SPECIALISATION = Specialisation("scale", "fp32", "NVIDIA H100", "9.0", "source", "digest", '[null,[["n",3]],[]]')
 
 
 def with_key(**parts):

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 import pytest
 import torch
 from helpers import DEVICE, ROOT, python
-from sample_records import HINT, KEY, MISS, RECORD, TRIALS, cache, short_waits, with_key
+from sample_records import HINT, KEY, MISS, PINNED, RECORD, SPECIALISATION, TRIALS, cache, short_waits, with_key
 from small_kernels import BLOCKS, accumulate, by_blocks
 
 from kgen.autotune import autotune
@@ -133,6 +133,12 @@ def test_a_format_2_file_opens_whole(store):
     load_frozen(store, 2)
     assert store.with_trials(Filter()) == [(replace(RECORD, id=1), TRIALS), (replace(HINT, id=2), [])]
     assert store.misses() == [MISS]
+
+
+def test_a_format_3_file_opens_whole(store):
+    load_frozen(store, 3)
+    assert store.with_trials(Filter()) == [(replace(PINNED, id=1), TRIALS), (replace(HINT, id=2), [])]
+    assert (store.misses(), store.specialisations(Filter())) == ([MISS], [SPECIALISATION])
 
 
 def test_a_migration_keeps_the_records_and_a_failed_one_changes_nothing(store, monkeypatch):

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 from helpers import ROOT, python
-from sample_records import HINT, RECORD, TRIALS, cache, with_key
+from sample_records import HINT, PINNED, RECORD, SPECIALISATION, TRIALS, cache, with_key
 
 from kgen.cache import export
-from kgen.cache.export import ExportError, read_export, write_export
+from kgen.cache.export import ExportError, read_export, read_file, write_export
 from kgen.cache.records import CacheError, Filter, Trial
 from kgen.cache.store import Store
 from kgen.cli import main
@@ -31,6 +31,7 @@ def changed(**fields):
 
 def test_a_format_1_export_opens_whole():
     assert read_export(FROZEN) == ENTRIES
+    assert read_file(FROZEN.with_name("export_2.jsonl")) == ([(PINNED, TRIALS)], [SPECIALISATION])
 
 
 def test_reading_imports_no_database_code():
