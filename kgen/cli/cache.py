@@ -187,9 +187,10 @@ def unpin(record_id: int, as_json: bool) -> None:
     store = _store()
     if (record := _record(store, record_id)).origin != "pinned":
         raise click.ClickException(f"record {record_id} is not pinned")
-    if not (won := [trial for trial in store.trials(record) if trial.status == "won"]):
+    trials = store.trials(record)
+    if not (won := [trial for trial in trials if trial.status == "won"]):
         raise click.ClickException(f"record {record_id} has no trials to go back to; `kgen cache clear` deletes it")
-    _set_winner(store, record, won[0], "contest", as_json)
+    _set_winner(store, record, won[0], "contest" if len(trials) > 1 else "hint", as_json)  # a hint raced no others
 
 
 def _record(store: Store, record_id: int) -> Record:

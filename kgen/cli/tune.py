@@ -34,7 +34,7 @@ LOCK_WAIT_SECONDS = 120
 @file_options
 @import_option
 @click.option("--misses", is_flag=True, help="Tune the calls that found no record in frozen or strict mode.")
-@click.option("--force", is_flag=True, help="Tune again what is tuned already.")
+@click.option("--force", is_flag=True, help="Tune again what is tuned already, unless it is pinned.")
 @click.option("--budget", type=parse_duration, metavar="TIME", help="Stop after this long, such as 10m.")
 @click.option(
     "--time-limit",

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from helpers import DEVICE, python
-from sample_records import cache
+from sample_records import HINT, TRIALS, cache
 from triton import Config
 from triton.runtime.errors import AutotunerError
 
@@ -294,6 +294,12 @@ def test_a_pin_outlasts_tuning(store, tmp_path):
     assert run(tuned(tags(1, 2, 3))) == 3
     assert cache("import", file, "--json")["replaced"] == 1
     assert [run(tuned(tags(*numbers))) for numbers in [(1, 2, 3), (1, 2, 3, 4), (2, 3, 4)]] == [1, 1, 4]
+
+
+def test_an_unpinned_hint_is_a_hint_again(store):
+    store.save(HINT, TRIALS[:1])
+    cache("pin", 1, 0)
+    assert cache("unpin", 1, "--json")["origin"] == "hint"
 
 
 def test_what_cannot_be_pinned_is_refused():
