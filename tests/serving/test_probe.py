@@ -139,6 +139,7 @@ def test_a_tuned_model_runs_in_strict_mode(family, here, jobs_of, monkeypatch, w
         use(models[0], batch, is_trained)
     kgen.configure(mode="tune")
     for job in jobs_of(config, batch_sizes=[batch], training=is_trained, patch=is_trained):
+        monkeypatch.setattr(job.operator, "_selector", Selector())  # a fused function's is not the declared one
         job.tune()
     assert ["mpnet has its own attention" in one for one in warned] == [True] * (family == "mpnet"), warned
     kgen.configure(mode="strict")
