@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections import defaultdict
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -193,7 +193,7 @@ def unpin(record_id: int, as_json: bool) -> None:
     _set_winner(store, record, won[0], "contest" if len(trials) > 1 else "hint", as_json)  # a hint raced no others
 
 
-def _record(store: Store, record_id: int) -> Record:
+def _record(store: Store, record_id: Any) -> Record:
     if (record := store.get(record_id)) is None:
         raise click.ClickException(f"there is no record {record_id} in {store.path}; `kgen cache list` shows the ids")
     return record
@@ -203,17 +203,7 @@ def _set_winner(store: Store, record: Record, trial: Trial, origin: Origin, as_j
     if not store.set_winner(record, trial, origin):
         raise click.ClickException(f"record {record.id} has just been replaced or deleted")
     if as_json:
-        print_json(
-            _as_json(
-                replace(
-                    record,
-                    variant=trial.variant,
-                    config=trial.config,
-                    microseconds=trial.microseconds or 0.0,
-                    origin=origin,
-                )
-            )
-        )
+        print_json(_as_json(_record(store, record.id)))
     else:
         click.echo(printable(f"Record {record.id} now runs {trial.variant} {config_text(trial.config)}."))
 

@@ -123,7 +123,7 @@ def _remembered(key: Any, kernel: Any, launcher: Launcher) -> Launcher:
 class _Known(NamedTuple):
     """What a launch has shown. It is one value, so that another thread sees all of it or none."""
 
-    settings: tuple[Any, ...]
+    learnt_under: tuple[Any, ...]
     launcher: Launcher | None
     values_of: Callable[[Any], Any]
     constants: list[tuple[dict[str, Any], str, Any]]
@@ -138,10 +138,11 @@ class Relaunch:
         self._known = _Known((), None, itemgetter(0), [])
 
     def launch(self, grid: Any, arguments: Arguments, knobs: Any = triton.knobs) -> Any:
-        kernel, (settings, launcher, values_of, constants) = self._kernel, self._known
+        kernel, (learnt_under, launcher, values_of, constants) = self._kernel, self._known
+        settings = knobs.runtime.debug, knobs.compilation.instrumentation_mode
         if (
             launcher is not None
-            and settings == (kernel.hash, knobs.runtime.debug, knobs.compilation.instrumentation_mode)
+            and learnt_under == (kernel.hash, settings)
             and not compat.must_see_each_call(kernel)
             and (self._gpu is None or self._gpu == compat.current_device())
         ):
@@ -155,15 +156,14 @@ class Relaunch:
             binary = Call(kernel, grid, arguments, {}, {}, self._hooks).launch()
             # A hook may change the arguments, and so the binary.
             if not (self._hooks or compat.INTERPRETING) and self._gpu in (None, device.index):
-                self._learn(arguments, knobs)
+                self._learn(arguments, settings)
         return binary
 
-    def _learn(self, arguments: Arguments, knobs: Any) -> None:
+    def _learn(self, arguments: Arguments, settings: Hashable) -> None:
         kernel, names = self._kernel, self._kernel.arg_names
         if found := _launchers.get(_key(kernel, arguments)):
-            settings = kernel.hash, knobs.runtime.debug, knobs.compilation.instrumentation_mode
             values_of = itemgetter(*names) if len(names) > 1 else lambda given: [given[name] for name in names]
-            self._known = _Known(settings, found[0], values_of, found[1])
+            self._known = _Known((kernel.hash, settings), found[0], values_of, found[1])
 
 
 def evaluate_grid(grid: Any, arguments: Arguments) -> Grid:

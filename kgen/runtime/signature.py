@@ -28,8 +28,9 @@ def signature(values: Iterable[Any], with_settings: bool = True) -> tuple[Hashab
     key: list[Any] = []
     if with_settings:
         autocast = any_autocast() and _autocast_dtypes()
-        key = [modes.epoch, deterministic(), is_grad_enabled(), autocast, forward_ad._current_level, is_profiled()]
-        key.append(jit_tracing())  # which would not see a launch that is replayed
+        # A tracer or a profiler would not see a launch that is replayed.
+        level = forward_ad._current_level
+        key = [modes.epoch, deterministic(), is_grad_enabled(), autocast, level, is_profiled(), jit_tracing()]
     for value in values:
         kind = type(value)
         if value is None or kind is int:

@@ -55,14 +55,14 @@ def recorded_jobs(stored: Iterable[Record]) -> list[Job]:
     return [*jobs.values()]
 
 
-class Launch(NamedTuple):
+class KernelJob(NamedTuple):
     """A decorated kernel's specialisation, and each layer that may have noted it."""
 
     layers: Sequence[Layer]
     call: Specialisation
 
 
-def recorded_launches(stored: Iterable[Specialisation]) -> list[Launch]:
+def recorded_launches(stored: Iterable[Specialisation]) -> list[KernelJob]:
     """Those of a kernel that has been edited since are passed over."""
     gpu, by_name = identify(default_device()), defaultdict(list)
     for layer in list(live_layers):
@@ -72,7 +72,7 @@ def recorded_launches(stored: Iterable[Specialisation]) -> list[Launch]:
     _warn_of_unknown({call.operator for call in calls.values()} - by_name.keys())
     source = cache(source_of)
     launches = (
-        Launch([layer for layer in by_name[call.operator] if source(layer) == call.source], call)
+        KernelJob([layer for layer in by_name[call.operator] if source(layer) == call.source], call)
         for call in calls.values()
     )
     return [launch for launch in launches if launch.layers]
@@ -84,12 +84,12 @@ def _warn_of_unknown(names: set[str]) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def warm(jobs: Sequence[Job | Launch]) -> int:
+def warm(jobs: Sequence[Job | KernelJob]) -> int:
     device = default_device()
     if goes_to_torch(device):
         return 0
 
-    def load(job: Job | Launch) -> str | None:
+    def load(job: Job | KernelJob) -> str | None:
         with modes.warming(), made_current(device):
             return _load_job(job, device) if isinstance(job, Job) else _load_launch(job, device)
 
@@ -117,7 +117,7 @@ def _load_job(job: Job, device: torch.device) -> str | None:
     return None
 
 
-def _load_launch(launch: Launch, device: torch.device) -> str | None:
+def _load_launch(launch: KernelJob, device: torch.device) -> str | None:
     faults = []
     for layer in launch.layers:
         try:

@@ -56,7 +56,7 @@ def _announce(tuner: Any, key: Hashable, just_tuned: bool) -> None:
             print(f"Autotuning kernel {tuner.__name__} with config {config}: {milliseconds:.4g} ms")
         print(f"Triton autotuning for function {tuner.__name__},\nwith key as {key},")
         print(f"finished after {tuner.bench_time:.2f}s,\nbest config selected: {tuner.best_config};")
-    listener: Callable[..., Any] | None = getattr(knobs, "listener", None)  # from Triton 3.7
+    listener: Callable[..., Any] | None = getattr(knobs, "listener", None)  # Triton 3.6 has none
     if listener:
         listener(
             fn=tuner._kernel,

@@ -167,7 +167,7 @@ class Autotuner(Layer, TritonsAutotuner):
         finally:
             task.restore_originals()
         (chosen,) = choice.candidate.calls
-        if task.forced or len(self._configs_seen[0]) == len(self._layers) == 1:  # no choice is left to a warm-up
+        if task.forced or len(self.configs) == len(self._layers) == 1:  # no choice is left to a warm-up
             self._log.note_launch(self, chosen)
         elif modes.current() != "strict":
             self._log.note(self, call, arrival, chosen, task.bucket.sizes if choice.record else "")

@@ -116,10 +116,11 @@ class Selector:
             )
         # If another process stored a winner meanwhile, take that one, so that all agree.
         standing = database.save(ours, trials, overwrite=overwrite)
-        if standing.origin == "pinned" and not adopt(task, standing):
+        choice = _adopted(task, standing)
+        if standing.origin == "pinned" and not choice:
             message = f"record {standing.id} is pinned to a config that {task.bucket.operator} cannot run; unpin it"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-        choice = _adopted(task, standing) or _adopted(task, ours) or Choice(_first_that_loads(task.candidates))
+        choice = choice or _adopted(task, ours) or Choice(_first_that_loads(task.candidates))
         load_for_siblings(task, choice.candidate)
         return self._keep(task, choice._replace(trials=trials))
 
