@@ -37,7 +37,7 @@ def warmup(dtypes: Sequence[str], imports: Sequence[str], **files: Any) -> None:
     install()  # a library's kernels must be kgen's, as in the program that noted their calls
     try:
         for module in imports:
-            include(module)
+            include(module, for_kernels=True)
     finally:
         uninstall()
     jobs: Sequence[Any] = file_jobs(dtypes, False, **files)

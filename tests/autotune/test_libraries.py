@@ -341,6 +341,12 @@ def test_read_only_spares_the_copy_unless_another_view_may_be_written():
             autotune(tags(1), [], **options)(gather)
 
 
+def test_read_only_is_refused_where_triton_tunes():
+    kernel = autotune(tags(1, 2), ["n"], read_only=["out"])(triton.heuristics({})(add_tag))
+    with pytest.raises(TypeError, match="read_only"):
+        run(kernel)
+
+
 LIBRARY = """
 import torch, triton, triton.language as tl
 
@@ -369,6 +375,10 @@ for n in 2, 3, 2:
     assert store.specialisations(Filter()) == []
     cache("import", file), cache("import", file)
     assert python("-m", "kgen", "warmup", "--import", "library", cwd=tmp_path).stdout == "2 buckets are warm.\n"
+    assert (
+        "must have a Definition"
+        in python("-m", "kgen", "tune", "--import", "library", cwd=tmp_path, check=False).stderr
+    )
     with pytest.warns(RuntimeWarning, match="does not warm up fill: import the module"):
         assert kgen.warmup() == 0
 

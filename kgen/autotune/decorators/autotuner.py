@@ -185,8 +185,10 @@ class Autotuner(Layer, TritonsAutotuner):
 
     def _pass_on(self, method: str, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         """kgen cannot see what a config does below, so Triton tunes."""
-        if extras := [name for name in ("bucket", "reference", "max_trials") if getattr(self, name)]:
-            raise TypeError(f"{extras[0]} of {self.__name__} needs kgen's decorators below, each with its own `run`")
+        if extras := [name for name in ("bucket", "reference", "max_trials", "read_only") if getattr(self, name)]:
+            raise TypeError(
+                f"{extras[0]} of {self.__name__} needs kgen's decorators below, and no step of tuning replaced"
+            )
         key = cache_key(self, dict(zip(self.arg_names, args, strict=False)) | kwargs)
         if method == "run" and key is not None and key not in self.cache:
             if (mode := modes.current()) != "tune":
@@ -247,7 +249,7 @@ def autotune(
             max_trials=max_trials,
             read_only=read_only,
         )
-        tuner.cache_results = cache_results
+        tuner.cache_results |= cache_results  # TRITON_CACHE_AUTOTUNING may have set it
         return tuner
 
     return decorate

@@ -29,18 +29,18 @@ FUSED = "fuse."
 _included: dict[tuple[str, str], ModuleType] = {}
 
 
-def include(module: str) -> None:
-    """Adds a user's operators, from a `.py` file or a module's name."""
+def include(module: str, *, for_kernels: bool = False) -> None:
+    """Adds a user's operators, from a `.py` file or a module's name. `for_kernels`, decorated kernels will do."""
     path = Path(module).absolute()
     if path.suffix != ".py":
-        return _include([(str(Path.cwd()), module)])
+        return _include([(str(Path.cwd()), module)], for_kernels)
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
     sys.path.append(str(path.parent))
     found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
     if found is None or found.origin is None or Path(found.origin).resolve() != path.resolve():
         raise ValueError(f"rename {path}: Python cannot import it as {path.stem}, or has another module of that name")
-    return _include([(str(path.parent), path.stem)])
+    return _include([(str(path.parent), path.stem)], for_kernels)
 
 
 def portable_finder() -> Callable[[str], Operator]:
@@ -53,15 +53,15 @@ def _named_after_including(modules: Iterable[tuple[str, str]], name: str) -> Ope
     return operator_named(name)
 
 
-def _include(modules: Iterable[tuple[str, str]]) -> None:
+def _include(modules: Iterable[tuple[str, str]], for_kernels: bool = False) -> None:
     for folder, name in modules:
         if (folder, name) not in _included:
             sys.path.append(folder)
-            _included[folder, name] = _imported(name)
+            _included[folder, name] = _imported(name, for_kernels)
             operators.cache_clear()
 
 
-def _imported(name: str) -> ModuleType:
+def _imported(name: str, for_kernels: bool = False) -> ModuleType:
     earlier = set(live_layers)
     try:
         module = importlib.import_module(name)
@@ -69,9 +69,10 @@ def _imported(name: str) -> ModuleType:
         raise ValueError(f"cannot import {name}: {type(error).__name__}: {error}") from error
     listed = getattr(module, "OPERATORS", ())
     is_list = isinstance(listed, list | tuple) and all(isinstance(operator, Operator) for operator in listed)
-    if not is_list or not (hasattr(module, "OPERATORS") or _operators_in(module) or _has_kernels(name, earlier)):
+    has_kernels = for_kernels and _has_kernels(name, earlier)
+    if not is_list or not (hasattr(module, "OPERATORS") or _operators_in(module) or has_kernels):
         raise ValueError(
-            f"{module.__file__} must have a Definition, a fused function, a decorated kernel, "
+            f"{module.__file__} must have a Definition, a fused function, {'a decorated kernel, ' * for_kernels}"
             "or a list of kgen.autotune.Operator named OPERATORS"
         )
     return module
