@@ -6,12 +6,12 @@ Triton's own hash is missing in the interpreter, and changes when a kernel merel
 import ast
 import hashlib
 import inspect
-import linecache
 import re
+import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cache
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import triton.language as tl
@@ -109,11 +109,10 @@ def python_digest(function: Any) -> str:
         return digest([stable_name(function)])
 
 
-def executed(source: str, name: str, constants: Mapping[str, Any] = {}) -> ModuleType:
-    """A module made of this text. It needs no file: Triton and tracebacks find its lines in Python's line cache."""
+def imported(source: str, name: str) -> ModuleType:
+    """A module made of this text, with no file. Triton and tracebacks get its lines from its loader."""
     module = ModuleType(f"{name}_{digest([source])}")
-    file = f"<{module.__name__}>"
-    linecache.cache[file] = len(source), None, source.splitlines(True), file
-    vars(module).update(constants)
-    exec(compile(source, file, "exec"), vars(module))
+    vars(module)["__loader__"] = SimpleNamespace(get_source=lambda _: source)
+    sys.modules[module.__name__] = module  # where `inspect` looks for the loader
+    exec(compile(source, f"<kgen>/{module.__name__}.py", "exec"), vars(module))
     return module

@@ -10,7 +10,7 @@ from jinja2 import Template
 
 from kgen.fusion.codegen.body import Body
 from kgen.fusion.codegen.kernels import SLOTS, Kernels
-from kgen.runtime.source import executed
+from kgen.runtime.source import imported
 from kgen.templates.render import environment_for
 
 TEMPLATE = Path(__file__).with_name("kernels.py.jinja")
@@ -31,7 +31,7 @@ def kernel_of(kernels: Kernels, schedule: str) -> Any:
 @cache
 def _module(source: str) -> ModuleType:
     """Graphs of different ranks often have the same kernels, and then share their binaries."""
-    return executed(source, "kgen_fused")
+    return imported(source, "kgen_fused")
 
 
 @cache

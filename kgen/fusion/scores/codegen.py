@@ -14,7 +14,7 @@ from kgen.fusion.ir.nodes import Node, apply, compare, constant, in_order, where
 from kgen.fusion.ir.operations import OPERATIONS
 from kgen.fusion.scores.formula import GRADIENT, POSITIONS, SCORE, Formula
 from kgen.fusion.scores.integers import Narrowing, Range, fits, range_of
-from kgen.runtime.source import digest, executed
+from kgen.runtime.source import digest, imported
 from kgen.templates.render import environment_for
 
 TEMPLATE = Path(__file__).with_name("helpers.py.jinja")
@@ -85,7 +85,7 @@ class Helpers:
     @cached_property
     def functions(self) -> Any:
         """A module with `value`, and with `add_gradients` if any are wanted."""
-        module = executed(self.source.replace("def NAME", f"def {self.name}"), "kgen_score")
+        module = imported(self.source.replace("def NAME", f"def {self.name}"), "kgen_score")
         vars(module).update(value=vars(module)[self.name], add_gradients=vars(module).get(f"{self.name}_gradients"))
         return module
 

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kgen.runtime.source import executed
-
 _VARIABLE = re.compile(r"\bv\d+\b")
 _TYPE_CHECK = "type"
 
@@ -72,8 +70,8 @@ class Program:
         kept = {None, *self.used_by(results)}
         body = [text for text, owner in self._statements if owner in kept] + [f"return {', '.join(results)},"]
         source = "def read(function, args, kwargs):\n" + "".join(f"    {line}\n" for line in body)
-        scope = vars(executed(source, "kgen_read", self._constants))
-        del scope["__name__"]  # Dynamo would try to import it
+        scope = dict(self._constants)  # with no `__name__`, which Dynamo would try to import
+        exec(compile(source, "<kgen_read>", "exec"), scope)
         return scope["read"]
 
 
