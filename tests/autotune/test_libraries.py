@@ -161,6 +161,16 @@ def test_cache_is_read_and_written_with_tritons_keys(entry, contests):
     assert (run(kernel, 7), len(kernel.cache), len(contests)) == (2, 1, 2)
 
 
+@pytest.mark.parametrize("variable", ["0", "1"])
+def test_a_cleared_cache_is_tuned_again_unless_results_are_cached(variable, contests, monkeypatch):
+    with monkeypatch.context() as environment:
+        environment.setenv("TRITON_CACHE_AUTOTUNING", variable)
+        environment.setenv("TRITON_INTERPRET", "0")  # or Triton ignores the other
+        kernel = tuned(tags(1, 2))
+    run(kernel), kernel.cache.clear()
+    assert (run(kernel), len(contests)) == (2, 2 - int(variable))
+
+
 def test_timings_are_there_after_tuning_and_after_reading_a_record(capsys, monkeypatch):
     monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
     for _ in range(2):
