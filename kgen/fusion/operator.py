@@ -12,6 +12,7 @@ from kgen.autotune.operators import recording
 from kgen.autotune.operators.formulas import Planned
 from kgen.autotune.operators.operator import Prepared
 from kgen.autotune.tuner.accuracy import Expectation
+from kgen.autotune.tuner.selection import Selector
 from kgen.fusion import checking, library
 from kgen.fusion.codegen.rendering import source_of
 from kgen.fusion.ir.evaluation import sizes_of
@@ -72,6 +73,9 @@ class FusedOperator(Operator):
 
     def expectation(self, part: Sequence[Any]) -> Expectation:
         return checking.FusedExpectation(*part)
+
+    def _selector_of_calls(self) -> Selector:
+        return operator_for(self.name)._selector  # this one may be the command line's
 
     def _prepare(self, args: Sequence[Any], key: tuple[Any, ...]) -> Prepared:
         if 0 in sizes_of(parsed(args[0]), args[1:]):  # torch sees to the gradients too

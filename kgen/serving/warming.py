@@ -111,7 +111,7 @@ def _load_job(job: Job, device: torch.device) -> str | None:
     """Says what went wrong, if anything."""
     try:
         task = job.task(device)
-        load_for_siblings(task, job.operator._selector.choose(task).candidate)
+        load_for_siblings(task, job.operator._selector_of_calls().choose(task).candidate)
     except Exception as error:
         return f"{job.operator.name} {job.workload}: {describe_error(error)}"
     return None

@@ -81,6 +81,14 @@ def test_strict_names_a_command_that_mends_the_miss(store):
     assert kgen.warmup() == 2 and all(call().isfinite().all() for call in calls)
 
 
+@pytest.mark.slow
+def test_after_a_warmup_a_fused_operator_needs_no_database(cache_file):
+    call = f"kgen.layer_norm(torch.ones(6, 40, device='{DEVICE}'), 40).sum().item()"
+    python("-c", f"import kgen, torch; {call}")
+    served = f"import kgen, os, torch; kgen.warmup(); os.remove({str(cache_file)!r}); print({call})"
+    assert python("-c", served, env={"KGEN_MODE": "strict"}).stdout == "0.0\n"
+
+
 def test_a_guess_that_was_warmed_up_is_still_logged_as_a_miss(store, tmp_path, contests):
     (file := tmp_path / "calls.toml").write_text('[[workload]]\noperator = "logsumexp"\nshape = "4x29"\ndtype = "fp32"')
     kgen.configure(mode="frozen")

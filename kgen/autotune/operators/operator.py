@@ -108,6 +108,10 @@ class Operator(Declaration):
             buffers.append(value)
         return OperatorTask(self, self._checked(buffers), device or default_device())
 
+    def _selector_of_calls(self) -> Selector:
+        """The one that a program's calls ask, and so the one that a warm-up must fill."""
+        return self._selector
+
     def _prepare(self, args: Sequence[Any], key: tuple[Any, ...]) -> Prepared:
         if compat.is_tracing():
             raise RuntimeError(f"kgen's {self.name} cannot be traced by torch.jit.trace or make_fx")
