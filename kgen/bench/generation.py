@@ -7,12 +7,14 @@ from statistics import median
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 import kgen
 from kgen.bench.architectures import LLAMA, language_model, tokens_for
 from kgen.bench.results import PATCHED, SetupsCase
 from kgen.bench.setups import checked, noting_failure, seconds, taking_turns
+from kgen.integrations.huggingface.models import cache_argument
 from kgen.runtime.compat import INTERPRETING
 
 SETUPS = "torch", "enable()", PATCHED
@@ -39,8 +41,9 @@ class Setup:
 
         @torch.no_grad()
         def decode() -> Tensor:
-            cache = self.model(prompt, use_cache=True, logits_to_keep=1).past_key_values
-            return self.model(prompt[:, -1:], past_key_values=cache).logits
+            with_cache = cache_argument(self.model, transformers.DynamicCache(config=self.model.config))
+            self.model(prompt, **with_cache, use_cache=True, logits_to_keep=1)
+            return self.model(prompt[:, -1:], **with_cache).logits
 
         return self._calling(decode)
 

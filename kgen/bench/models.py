@@ -16,6 +16,7 @@ from kgen.bench.architectures import LLAMA, TINY, TOKENS, built, language_model,
 from kgen.bench.results import ModelCase
 from kgen.bench.sample import by_sorting
 from kgen.bench.setups import seconds, taking_turns
+from kgen.integrations.huggingface.models import cache_argument
 from kgen.runtime.compat import INTERPRETING
 from kgen.runtime.device import default_device
 
@@ -42,13 +43,14 @@ def _decoding(sample: Callable[..., Tensor]) -> Case:
     """
     prompt = tokens_for(model := language_model(LLAMA).eval(), 8, TOKENS - 2)
     cache, token = transformers.StaticCache(model.config, max_cache_len=TOKENS), prompt[:, -1:].clone()
+    with_cache = cache_argument(model, cache)
     with torch.no_grad():
-        model(prompt, past_key_values=cache, logits_to_keep=1)
+        model(prompt, **with_cache, logits_to_keep=1)
     lengths: Any = [cache.get_seq_length(layer) for layer in range(len(cache.layers))]
 
     @torch.no_grad()
     def decode(is_on: bool) -> None:
-        logits = model(token, past_key_values=cache).logits[:, -1]
+        logits = model(token, **with_cache).logits[:, -1]
         token[:, 0] = (sample if is_on else by_sorting)(logits, 0.8, 0, 0.9)
         torch._foreach_sub_(lengths, 1)  # so that the cache never fills
 

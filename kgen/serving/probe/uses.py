@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from kgen.integrations.huggingface.models import cache_argument
 from kgen.serving.workload_file import sizes_between
 
 Inputs = dict[str, Any]
@@ -120,7 +121,7 @@ def _generate(model: Any, batch: int, prompt: int, kind: str, size: int | None, 
         cache = _static_cache(model, size)
         if model.config.is_encoder_decoder:
             cache = transformers.EncoderDecoderCache(cache, _static_cache(model, prompt))
-        inputs["past_key_values"] = cache
+        inputs |= cache_argument(model, cache)
     # None of the config's own settings, which may stop early. Choosing a token is the same for every prompt, and
     # renormalising takes the log_softmax that a beam search would.
     settings = {"do_sample": prompt == 1, "renormalize_logits": prompt == 1, "use_cache": True, "disable_compile": True}
@@ -135,7 +136,7 @@ def _decode(model: Any, batch: int, size: int) -> None:
     """A program's own loop, which unlike `generate` may pass no mask."""
     cache, token = _static_cache(model, size), torch.full((batch, 1), _token(model))
     for _ in range(min(size, 2)):
-        _in_mode(model, training=False)(token, past_key_values=cache, use_cache=True)
+        _in_mode(model, training=False)(token, **cache_argument(model, cache), use_cache=True)
 
 
 def _static_cache(model: Any, size: int) -> Any:
