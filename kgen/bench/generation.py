@@ -14,8 +14,7 @@ import kgen
 from kgen.bench.architectures import LLAMA, language_model, tokens_for
 from kgen.bench.results import PATCHED, SetupsCase
 from kgen.bench.setups import checked, noting_failure, seconds, taking_turns
-from kgen.integrations.huggingface.models import cache_argument
-from kgen.runtime.compat import INTERPRETING
+from kgen.runtime.compat import INTERPRETING, cache_argument
 
 SETUPS = "torch", "enable()", PATCHED
 # All the lengths lie between 512 and 1024, so they share the buckets that the first run tunes.

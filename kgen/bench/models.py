@@ -16,8 +16,7 @@ from kgen.bench.architectures import LLAMA, TINY, TOKENS, built, language_model,
 from kgen.bench.results import ModelCase
 from kgen.bench.sample import by_sorting
 from kgen.bench.setups import seconds, taking_turns
-from kgen.integrations.huggingface.models import cache_argument
-from kgen.runtime.compat import INTERPRETING
+from kgen.runtime.compat import INTERPRETING, cache_argument
 from kgen.runtime.device import default_device
 
 Step = Callable[[], object]

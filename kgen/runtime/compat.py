@@ -1,5 +1,6 @@
-"""Small facts about torch and Triton that take their private names."""
+"""Small facts about torch, Triton and transformers that take their private names, or differ between versions."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -203,3 +204,8 @@ def without_function_mode(mode: Any) -> Iterator[None]:
         else nullcontext()
     ):
         yield
+
+
+def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
+    """For a model's `forward` or `generate`, by the name that this version of transformers has for it."""
+    return {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}

@@ -1,6 +1,5 @@
 """What a model's classes declare about its attention, and the error for one that kgen cannot run."""
 
-import inspect
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -24,11 +23,6 @@ def type_of(layer: Any) -> str | None:
 
 def name_of(layer: Any) -> str:
     return f"{model_type} ({type(layer).__name__})" if (model_type := type_of(layer)) else type(layer).__name__
-
-
-def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
-    """For `forward` or `generate`, by the name that this version of transformers has for it."""
-    return {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
 
 
 def is_causal_with_no_mask(layer: Any) -> bool:

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from kgen.integrations.huggingface.models import cache_argument
+from kgen.runtime.compat import cache_argument
 from kgen.serving.workload_file import sizes_between
 
 Inputs = dict[str, Any]
