@@ -171,6 +171,12 @@ def test_a_cleared_cache_is_tuned_again_unless_results_are_cached(variable, cont
     assert (run(kernel), len(contests)) == (2, 2 - int(variable))
 
 
+def test_cache_results_may_be_none_as_in_triton(installed):
+    decorated = triton.autotune(tags(1), [], cache_results=None)(add_tag)
+    built = triton.runtime.Autotuner(add_tag, add_tag.arg_names, tags(1), [], None, None, cache_results=None)
+    assert [(kernel.cache_results, run(kernel)) for kernel in (decorated, built)] == [(False, 1)] * 2
+
+
 def test_timings_are_there_after_tuning_and_after_reading_a_record(capsys, monkeypatch):
     monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
     for _ in range(2):

@@ -249,7 +249,7 @@ def autotune(
             max_trials=max_trials,
             read_only=read_only,
         )
-        tuner.cache_results |= cache_results  # TRITON_CACHE_AUTOTUNING may have set it
+        tuner.cache_results |= bool(cache_results)  # TRITON_CACHE_AUTOTUNING may have set it
         return tuner
 
     return decorate

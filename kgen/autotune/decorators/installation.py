@@ -73,6 +73,6 @@ def _stand_in() -> type:
             super().__init__(fn, configs, key, prune_configs_by, *hooks, do_bench=do_bench)
             self.arg_names = list(arg_names)
             self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
-            self.cache_results |= cache_results
+            self.cache_results |= bool(cache_results)
 
     return InstalledAutotuner
