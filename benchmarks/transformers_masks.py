@@ -33,7 +33,7 @@ def windows(length: int = 8192, window: int = 1024) -> dict[str, Run]:
     hidden = torch.empty(1, length, 1)
 
     def through_transformers() -> Any:
-        mask = create_sliding_window_causal_mask(layer.config, hidden, attention_mask=None, past_key_values=None)
+        mask = create_sliding_window_causal_mask(layer.config, hidden, None, None)  # no padding, and no cache
         return ALL_ATTENTION_FUNCTIONS["kgen"](layer, q, k, v, mask, sliding_window=window)
 
     dense = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - window)
