@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -101,6 +102,17 @@ def test_a_growing_cache_compiles_as_its_buckets_do(launches):
         buckets.add(task.bucket)
     splits = {launch.function for launch in launches if "split" in launch.name}
     assert len(buckets) == 4 and len(splits) == 2, "two sizes, and masks that are aligned or not"
+
+
+@pytest.mark.parametrize("column_strides", [(1,), (0, 3)], ids=["dense", "strided"])
+def test_a_ragged_mask_has_one_binary_however_it_broadcasts(column_strides):
+    tensor, buckets, binaries = Buffer((2, 2, 21, 16), torch.float16), set(), set()
+    for strides in product((0, 2646), (0, 1323), (63,), column_strides):
+        mask = Buffer((2, 2, 21, 21), torch.bool, strides=strides)
+        task = OperatorTask(ATTENTION, (tensor, tensor, tensor, mask, None, None, Options(), True), torch.device("cpu"))
+        buckets.add(task.bucket)
+        binaries.add(tuple(call.compile().hash for call in task.candidates[0].calls))
+    assert len(buckets) == len(binaries) == 1
 
 
 def test_descriptors_and_nested_pointers_are_those_of_each_call(launches):

@@ -8,9 +8,11 @@ from triton.language import constexpr
 
 from kgen.autotune import Buffer
 from kgen.dtypes import short_name
-from kgen.primitives.attention.heads import HeadOperand
+from kgen.primitives.attention.heads import LIFT, HeadOperand
 from kgen.primitives.tiles import UNIT_STRIDE, VECTOR, tag
 from kgen.strides import broadcast_strides, contiguous_strides
+
+LIFTED_UNIT_STRIDE = constexpr(UNIT_STRIDE.value + LIFT.value)
 
 
 class Strided(NamedTuple):
@@ -38,6 +40,12 @@ class Strided(NamedTuple):
         is_aligned = self.is_aligned
         *outer, row, column = (tag(stride, is_aligned or not stride) for stride in self.strides)
         return HeadOperand(self.buffer, tuple(outer), row, UNIT_STRIDE if self.has_dense_rows else column)
+
+    def mask_operand(self) -> HeadOperand:
+        """For `heads.mask_pointers`."""
+        is_aligned = self.is_aligned
+        *outer, row, column = (tag(stride, is_aligned) + LIFT.value for stride in self.strides)
+        return HeadOperand(self.buffer, tuple(outer), row, LIFTED_UNIT_STRIDE if self.has_dense_rows else column)
 
 
 def column_of(buffer: Any, *, broadcasts: bool = False) -> tuple[Buffer, int]:

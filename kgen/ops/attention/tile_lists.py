@@ -10,6 +10,7 @@ from kgen.autotune import Buffer, Variant
 from kgen.ops.attention.problems import AttentionProblem
 from kgen.ops.kernels import Arguments
 from kgen.primitives.attention.captured import marked
+from kgen.primitives.attention.heads import LIFT
 from kgen.primitives.attention.mask_bits import CHUNK, WORDS, MaskBits, write_bits
 from kgen.primitives.attention.scores import Rules
 from kgen.primitives.attention.tile_lists import RANKED_AT_ONCE, TileLists, Tiling, list_tiles, order_blocks
@@ -49,7 +50,10 @@ class Lister:
         problem, rules = self._problem, self._problem.rules
         if not skips_tiles(problem):
             return rules
-        has_heads = untag(rules.mask.strides[-1]) != 0 if rules.blocks is None else rules.blocks.ptr.shape[1] > 1
+        if rules.blocks is None:
+            has_heads = untag(rules.mask.strides[-1] - LIFT.value) != 0
+        else:
+            has_heads = rules.blocks.ptr.shape[1] > 1
         sharers, members = (1, problem.group) if has_heads else (untag(problem.shape.kv_heads), 1)
         own, other = (problem.keys, problem.queries) if of_keys else (problem.queries * rows_per_query, problem.keys)
         sets, blocks, pitch = problem.groups // sharers, ceil_div(own, block), 2 + ceil_div(other, tile)

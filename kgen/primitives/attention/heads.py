@@ -18,6 +18,8 @@ from kgen.primitives.tiles import offset, unravel, untag
 
 FAR = tl.constexpr(1 << 30)
 """The rows of a ragged descriptor: see kgen.primitives.attention.blocks."""
+LIFT = tl.constexpr(16)
+"""Added to a mask's tagged strides. Triton then cannot tell a 0 from the others, and compiles once for them all."""
 
 
 class Sizes(NamedTuple):
@@ -183,6 +185,13 @@ def pointers(operand, group, head, row, column):
     return (
         start + tl.cast(row, tl.int64) * untag(operand.row_stride) + column.to(tl.int64) * untag(operand.column_stride)
     )
+
+
+@triton.jit
+def mask_pointers(mask, group, head, query, key):
+    start = mask.ptr + offset(group.batch + (head,), [stride - LIFT for stride in mask.strides])
+    row_stride, column_stride = untag(mask.row_stride - LIFT), untag(mask.column_stride - LIFT)
+    return start + tl.cast(query, tl.int64) * row_stride + key.to(tl.int64) * column_stride
 
 
 @triton.jit
