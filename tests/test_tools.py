@@ -7,7 +7,7 @@ import click
 import pytest
 from helpers import ROOT, python
 
-from kgen.bench.results import Case, Results, summarise
+from kgen.bench.results import Case, Results, SetupsCase, summarise
 from tools import benchmark_tables
 
 SWEEP = "-m", "tools.config_sweep", "softmax", "inner_one_tile", "--shape", "4x40", "--dtype", "fp32"
@@ -53,6 +53,27 @@ def test_the_tables_show_an_opt_in_each_limit_and_the_peers_names():
         "| b | 1.0 | 8.0 |  | 4.0 | 0.50x | hopper | copy |",
     ]
     assert "| attention: prefill, deterministic=False | 1 | 2.00x | 2.00x |" in benchmark_tables.means(results)
+
+
+def test_each_table_comes_whole_from_the_last_run_that_has_it():
+    def run(gpu, kgen, *operators, shapes=("a",)):
+        cases = [
+            Case(name, "", one, 256, "v", kgen, "copy", 1.0, {"torch": 8.0}) for name in operators for one in shapes
+        ]
+        return Results(gpu, {"triton": "3.6"}, cases, summarise(cases), {})
+
+    first = run("H100", 2.0, "softmax", "softmax.backward", "sample", shapes=("a", "b"))
+    first = replace(first, generate=[SetupsCase("new lengths", {"torch": 9.0, "enable()": 3.0})])
+    page = "".join(f"<!-- {kind} -->\n<!-- end -->\n" for kind in ("machine", "means", "generate"))
+    lines = benchmark_tables.filled(page, first, run("H200", 4.0, "sample")).splitlines()
+    assert [line for line in lines if "H" in line or "00x" in line] == [
+        "| softmax, generate | H100 | Triton 3.6 |",
+        "| sample | H200 | Triton 3.6 |",
+        "| softmax | 2 | 4.00x | 4.00x |",
+        "| softmax.backward | 2 | 4.00x | 4.00x |",
+        "| sample | 1 | 2.00x | 2.00x |",
+        "| new lengths | 9.0 | 3.0 (3.00x) |",
+    ]
 
 
 def test_the_sweep_checks_each_point_of_its_grid(cache_file):

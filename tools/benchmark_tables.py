@@ -1,8 +1,9 @@
-"""Writes the manual's tables and plots from a run of `kgen bench`.
+"""Writes the manual's tables and plots from runs of `kgen bench`.
 
     kgen bench --json > results.json && python -m tools.benchmark_tables results.json
 
-It replaces what a page has between `<!-- KIND OPERATOR ... -->` and `<!-- end -->`. The kinds are those of `KINDS`.
+It replaces what a page has between `<!-- KIND OPERATOR ... -->` and `<!-- end -->`. The kinds are `machine` and
+those of `KINDS`. Given several files, it takes each operator, and each benchmark of models, from the last that has it.
 """
 
 import json
@@ -27,6 +28,8 @@ PLOTS = {
     "llm-step.png": ["cross_entropy", "cross_entropy.backward", "rms_norm", "rms_norm.backward", "quantize_float8"],
     "softmax.png": ["softmax", "softmax.backward"],
 }
+SUITES = {"models": ("models", "losses"), "training": ("training", "patched_losses"), "generate": ("generate",)}
+"""The fields of `Results` that each fills."""
 
 PROJECTS = {
     "triton": "Triton",
@@ -57,15 +60,43 @@ def narrowed(results: Results, operators: Sequence[str]) -> Results:
     return replace(results, cases=cases, summaries=summaries) if operators else results
 
 
+def parts_of(runs: Sequence[Results]) -> dict[str, Results]:
+    """For each operator and suite, the last run that measured it."""
+    return {
+        part: run
+        for run in runs
+        for part in (*(case.operator for case in run.cases), *(suite for suite in SUITES if getattr(run, suite)))
+    }
+
+
+def merged(runs: Sequence[Results]) -> Results:
+    parts = parts_of(runs)
+    operators = [narrowed(run, [name]) for name, run in parts.items() if name not in SUITES]
+    return replace(
+        runs[-1],
+        cases=[case for one in operators for case in one.cases],
+        summaries=[summary for one in operators for summary in one.summaries],
+        **{field: getattr(run, field) for name, run in parts.items() for field in SUITES.get(name, ())},
+    )
+
+
 def markdown(table: Table) -> str:
     rule = ["--:" if header in table.numeric else "---" for header in table.headers]
     lines = [f"| {' | '.join(row)} |" for row in (table.headers, *table.rows)]
     return "\n".join([lines[0], f"|{'|'.join(rule)}|", *lines[1:]]).replace(" unsupported |", " |")
 
 
-def machine(results: Results) -> str:
-    versions = ", ".join(f"{PROJECTS.get(package, package)} {version}" for package, version in results.versions.items())
-    return f"Measured on an {results.gpu}, with {versions}."
+def machine(*runs: Results) -> str:
+    def versions(run: Results) -> str:
+        return ", ".join(f"{PROJECTS.get(package, package)} {version}" for package, version in run.versions.items())
+
+    setups: dict[tuple[str, str], dict[str, None]] = {}
+    for part, run in parts_of(runs).items():
+        setups.setdefault((run.gpu, versions(run)), {})[part.removesuffix(".backward")] = None
+    if len(setups) == 1:
+        return "Measured on an {}, with {}.".format(*next(iter(setups)))
+    rows = [(", ".join(parts), *setup) for setup, parts in setups.items()]
+    return markdown(Table(["figures", "GPU", "versions"], rows, []))
 
 
 def means(results: Results) -> str:
@@ -105,7 +136,6 @@ def measured(figures: Any, suite: str) -> Any:
 
 
 KINDS: dict[str, Callable[[Results], str]] = {
-    "machine": machine,
     "means": means,
     "losses": losses,
     "times": lambda results: markdown(tables.times(results.cases)),
@@ -118,22 +148,24 @@ KINDS: dict[str, Callable[[Results], str]] = {
 }
 
 
-def filled(page: str, results: Results) -> str:
-    return REGION.sub(
-        lambda found: f"{found[1]}{KINDS[found[2]](narrowed(results, found[3].split()))}\n<!-- end -->", page
-    )
+def filled(page: str, *runs: Results) -> str:
+    def region(found: re.Match[str]) -> str:
+        text = machine(*runs) if found[2] == "machine" else KINDS[found[2]](narrowed(merged(runs), found[3].split()))
+        return f"{found[1]}{text}\n<!-- end -->"
+
+    return REGION.sub(region, page)
 
 
 @click.command(help=__doc__)
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-def main(file: Path) -> None:
+@click.argument("files", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def main(files: Sequence[Path]) -> None:
     from kgen.bench.plot import draw
 
-    results = read_results(file.read_text("utf-8"))
-    for page, text in [(page, filled(page.read_text("utf-8"), results)) for page in PAGES]:
+    runs = [read_results(file.read_text("utf-8")) for file in files]
+    for page, text in [(page, filled(page.read_text("utf-8"), *runs)) for page in PAGES]:
         page.write_text(text, "utf-8")
     for name, operators in PLOTS.items():
-        draw(narrowed(results, operators), ROOT / "docs" / name)
+        draw(replace(narrowed(merged(runs), operators), gpu=parts_of(runs)[operators[0]].gpu), ROOT / "docs" / name)
 
 
 if __name__ == "__main__":
