@@ -10,7 +10,7 @@ A tensor is [batch, outer, inner, columns], in the outputs' order in memory. The
 import triton
 import triton.language as tl
 
-from kgen.primitives.attention.heads import padded
+from kgen.primitives.attention.heads import LIFT, lowered, padded
 from kgen.primitives.rounding import narrowed
 from kgen.primitives.tiles import offset, unravel, untag
 
@@ -18,8 +18,8 @@ from kgen.primitives.tiles import offset, unravel, untag
 @triton.jit
 def _pointers(tensor, place, column):
     batch, outer, inner = place
-    row = tensor.ptr + offset((batch, outer), tensor.strides) + offset((inner,), (tensor.row_stride,))
-    return row + offset((column,), (tensor.column_stride,))
+    row = tensor.ptr + offset((batch, outer), lowered(tensor.strides)) + offset((inner,), (tensor.row_stride - LIFT,))
+    return row + offset((column,), (tensor.column_stride - LIFT,))
 
 
 @triton.jit

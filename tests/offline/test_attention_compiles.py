@@ -115,6 +115,14 @@ def test_a_ragged_mask_has_one_binary_however_it_broadcasts(column_strides):
     assert len(buckets) == len(binaries) == 1
 
 
+@pytest.mark.parametrize("size, options", [(20, {}), (16, {"kv_lengths": True})], ids=str)
+def test_a_dimension_of_size_1_needs_no_binary_of_its_own(size, options):
+    shapes = [(batch, 2 // batch, 2 // batch, 1, keys, size) for batch, keys in product((1, 2), (1, 7))]
+    tasks = [Job(ATTENTION, Workload(shape, torch.float16, options=options)).task() for shape in shapes]
+    binaries = {tuple(call.compile().hash for call in task.candidates[0].calls) for task in tasks}
+    assert len({task.bucket for task in tasks}) == len(binaries) == 1
+
+
 def test_descriptors_and_nested_pointers_are_those_of_each_call(launches):
     def leaves(value):
         return [leaf for element in value for leaf in leaves(element)] if isinstance(value, tuple) else [value]

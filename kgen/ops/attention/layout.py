@@ -36,15 +36,8 @@ class Strided(NamedTuple):
         return "a" if self.is_aligned else "u" if self.has_dense_rows else "s"
 
     def operand(self) -> HeadOperand:
-        # A stride of 0 is tagged as aligned. Otherwise it would be a 1, which Triton 3.6 loses in a nested tuple.
-        is_aligned = self.is_aligned
-        *outer, row, column = (tag(stride, is_aligned or not stride) for stride in self.strides)
-        return HeadOperand(self.buffer, tuple(outer), row, UNIT_STRIDE if self.has_dense_rows else column)
-
-    def mask_operand(self) -> HeadOperand:
-        """For `heads.mask_pointers`."""
-        is_aligned = self.is_aligned
-        *outer, row, column = (tag(stride, is_aligned) + LIFT.value for stride in self.strides)
+        is_aligned, lift = self.is_aligned, LIFT.value
+        *outer, row, column = (tag(stride, is_aligned) + lift for stride in self.strides)
         return HeadOperand(self.buffer, tuple(outer), row, LIFTED_UNIT_STRIDE if self.has_dense_rows else column)
 
 

@@ -96,7 +96,7 @@ def describe_attention(
     strided_mask, strided_lengths = tensors.pop("mask", None), tensors.pop("lengths", None)
 
     rules = rules_of(call, heads, is_additive=mask is not None and mask.dtype.is_floating_point)._replace(
-        mask=strided_mask and strided_mask.mask_operand(),
+        mask=strided_mask and strided_mask.operand(),
         lengths=strided_lengths and Lengths(lengths, strided_lengths.operand().strides[:-1]),
         MASK_PER_KEY=constexpr(strided_mask is not None and _serves_a_group(strided_mask, group)),
     )

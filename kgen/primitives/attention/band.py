@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kgen.primitives.attention.heads import query_count
+from kgen.primitives.attention.heads import lowered, query_count
 from kgen.primitives.tiles import offset, untag
 
 
 class Lengths(NamedTuple):
     ptr: Any
     strides: tuple[Any, ...]
-    """For `Sizes.batch`."""
+    """For `Sizes.batch`, lifted as a HeadOperand's are."""
 
 
 class Band(NamedTuple):
@@ -26,7 +26,7 @@ class Band(NamedTuple):
 def band_of(group, sizes, rules):
     length, queries = untag(sizes.keys) if sizes.work is None else group.sequence.length, query_count(group, sizes)
     if rules.lengths is not None:
-        given = tl.load(rules.lengths.ptr + offset(group.batch, rules.lengths.strides))
+        given = tl.load(rules.lengths.ptr + offset(group.batch, lowered(rules.lengths.strides)))
         length = tl.minimum(tl.maximum(given, 0), length).to(tl.int32)
     return Band(length, length - queries if rules.BOTTOM_RIGHT else length * 0, queries)
 

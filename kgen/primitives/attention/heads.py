@@ -19,7 +19,7 @@ from kgen.primitives.tiles import offset, unravel, untag
 FAR = tl.constexpr(1 << 30)
 """The rows of a ragged descriptor: see kgen.primitives.attention.blocks."""
 LIFT = tl.constexpr(16)
-"""Added to a mask's tagged strides. Triton then cannot tell a 0 from the others, and compiles once for them all."""
+"""Added to a tagged stride. An unaligned 0 would otherwise arrive as 1, for which Triton compiles again."""
 
 
 class Sizes(NamedTuple):
@@ -51,7 +51,7 @@ class Pages(NamedTuple):
 
 
 class HeadOperand(NamedTuple):
-    """A tensor as [*batch, heads, rows, columns]."""
+    """A tensor as [*batch, heads, rows, columns]. Its strides are tagged, and then lifted by LIFT."""
 
     ptr: Any
     strides: tuple[Any, ...]
@@ -180,18 +180,15 @@ def row_number(rows, sizes):
 
 
 @triton.jit
-def pointers(operand, group, head, row, column):
-    start = operand.ptr + offset(group.batch + (head,), operand.strides)
-    return (
-        start + tl.cast(row, tl.int64) * untag(operand.row_stride) + column.to(tl.int64) * untag(operand.column_stride)
-    )
+def lowered(strides):
+    return [stride - LIFT for stride in strides]
 
 
 @triton.jit
-def mask_pointers(mask, group, head, query, key):
-    start = mask.ptr + offset(group.batch + (head,), [stride - LIFT for stride in mask.strides])
-    row_stride, column_stride = untag(mask.row_stride - LIFT), untag(mask.column_stride - LIFT)
-    return start + tl.cast(query, tl.int64) * row_stride + key.to(tl.int64) * column_stride
+def pointers(operand, group, head, row, column):
+    start = operand.ptr + offset(group.batch + (head,), lowered(operand.strides))
+    row_stride, column_stride = untag(operand.row_stride - LIFT), untag(operand.column_stride - LIFT)
+    return start + tl.cast(row, tl.int64) * row_stride + column.to(tl.int64) * column_stride
 
 
 @triton.jit

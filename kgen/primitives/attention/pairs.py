@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from kgen.primitives.attention import matmul
-from kgen.primitives.attention.heads import Group, padded, pointers, rows_of
+from kgen.primitives.attention.heads import LIFT, Group, padded, pointers, rows_of
 from kgen.primitives.online_softmax import LOG2_E
 from kgen.primitives.tiles import untag
 
@@ -58,8 +58,8 @@ def queries_from(first, offsets, group, sizes):
 @triton.jit
 def _tile_pointers(operand, group, first_row, first_column, row, column):
     """Offsets within the tile come first, so that a loop computes them once and then adds a scalar."""
-    corner = tl.cast(first_row, tl.int64) * untag(operand.row_stride)
-    corner += tl.cast(first_column, tl.int64) * untag(operand.column_stride)
+    corner = tl.cast(first_row, tl.int64) * untag(operand.row_stride - LIFT)
+    corner += tl.cast(first_column, tl.int64) * untag(operand.column_stride - LIFT)
     return pointers(operand, group, group.kv_head, row, column) + corner
 
 

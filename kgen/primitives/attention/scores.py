@@ -7,7 +7,7 @@ import triton.language as tl
 
 from kgen.primitives.attention import block_map, mask_bits
 from kgen.primitives.attention.band import crosses_edge, is_seen
-from kgen.primitives.attention.heads import mask_pointers
+from kgen.primitives.attention.heads import pointers
 from kgen.primitives.online_softmax import LOG2_E
 from kgen.primitives.rounding import INTERPRETING
 from kgen.primitives.tiles import untag
@@ -113,10 +113,9 @@ def load_mask(rows, key, is_partial, sizes, rules):
         mask = 0
     else:
         if rules.MASK_PER_KEY:
-            place = mask_pointers(rules.mask, rows.group, rows.group.kv_head, rows.first, key)
-            live = key < untag(sizes.keys)
+            place, live = pointers(rules.mask, rows.group, rows.group.kv_head, rows.first, key), key < untag(sizes.keys)
         else:
-            place = mask_pointers(rules.mask, rows.group, rows.head, rows.query, key)
+            place = pointers(rules.mask, rows.group, rows.head, rows.query, key)
             live = rows.live & (key < untag(sizes.keys))
         mask = tl.load(place, live, 0) if rules.tiles is None else (place, live, is_partial)
     return mask

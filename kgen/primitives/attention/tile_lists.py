@@ -93,7 +93,7 @@ def _scan(group, members, first_query, end_query, height, first_key, live, sizes
             query = first_query + start + tl.arange(0, ROWS)[None, :, None]
             # Stopping early keeps the cost low where the kernel must read the mask again.
             is_open = live & (query < end_query) & ~(has_true & has_false)
-            place = heads.mask_pointers(rules.mask, group, group.kv_head * sizes.GROUP + member, query, key)
+            place = heads.pointers(rules.mask, group, group.kv_head * sizes.GROUP + member, query, key)
             trues = tl.sum(tl.load(place, is_open & (key < keys), 0).to(tl.int32), 2, keep_dims=True)
             has_true |= trues > 0
             has_false |= is_open & (trues < tl.minimum(keys - first_key, KEYS))
