@@ -44,6 +44,7 @@ class Strided(NamedTuple):
 def column_of(buffer: Any, *, broadcasts: bool = False) -> tuple[Buffer, int]:
     """A tensor of one dimension as a kernel takes it. If it `broadcasts`, a single value serves every index."""
     stride = 0 if broadcasts and buffer.numel() == 1 else buffer.stride(0)
+    # A stride of 0 is tagged as aligned. Otherwise it would be a 1, which Triton 3.6 loses in a nested tuple.
     return buffer, tag(stride, aligned=not stride)
 
 
