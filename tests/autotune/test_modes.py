@@ -83,10 +83,11 @@ def test_strict_names_a_command_that_mends_the_miss(store):
 
 @pytest.mark.slow
 def test_after_a_warmup_a_fused_operator_needs_no_database(cache_file):
-    call = f"kgen.layer_norm(torch.tensor([[1.0, 5.0] * 20] * 6, device='{DEVICE}'), 40).round()[0, :2].tolist()"
+    rows = f"torch.tensor([[1.0, 5.0] * 20] * 6, device='{DEVICE}')"
+    call = f"kgen.layer_norm({rows}, 40).view(-1, 2).round(decimals=5).unique(dim=0).tolist()"
     python("-c", f"import kgen, torch; {call}")
     served = f"import kgen, os, torch; kgen.warmup(); os.remove({str(cache_file)!r}); print({call})"
-    assert python("-c", served, env={"KGEN_MODE": "strict"}).stdout == "[-1.0, 1.0]\n"
+    assert python("-c", served, env={"KGEN_MODE": "strict"}).stdout == "[[-1.0, 1.0]]\n"
 
 
 def test_a_guess_that_was_warmed_up_is_still_logged_as_a_miss(store, tmp_path, contests):
