@@ -149,8 +149,10 @@ KINDS: dict[str, Callable[[Results], str]] = {
 
 
 def filled(page: str, *runs: Results) -> str:
+    results = merged(runs)
+
     def region(found: re.Match[str]) -> str:
-        text = machine(*runs) if found[2] == "machine" else KINDS[found[2]](narrowed(merged(runs), found[3].split()))
+        text = machine(*runs) if found[2] == "machine" else KINDS[found[2]](narrowed(results, found[3].split()))
         return f"{found[1]}{text}\n<!-- end -->"
 
     return REGION.sub(region, page)
@@ -164,8 +166,10 @@ def main(files: Sequence[Path]) -> None:
     runs = [read_results(file.read_text("utf-8")) for file in files]
     for page, text in [(page, filled(page.read_text("utf-8"), *runs)) for page in PAGES]:
         page.write_text(text, "utf-8")
+    results, parts = merged(runs), parts_of(runs)
     for name, operators in PLOTS.items():
-        draw(replace(narrowed(merged(runs), operators), gpu=parts_of(runs)[operators[0]].gpu), ROOT / "docs" / name)
+        gpus = " and ".join(dict.fromkeys(parts[operator].gpu for operator in operators))
+        draw(replace(narrowed(results, operators), gpu=gpus), ROOT / "docs" / name)
 
 
 if __name__ == "__main__":
