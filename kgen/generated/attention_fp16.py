@@ -26,7 +26,8 @@ def _attend(
     acc, row_max, row_sum = state
     key = start + tl.arange(0, KEYS)
     k, v = heads.load_keys(k, v, rows.group, key, first, end, sizes, STREAM, pages)
-    mask = load_mask(rows, key[None, :], is_partial, sizes, rules)
+    # Few rows have little mask to read, and a branch around it takes so many registers that fewer programs fit.
+    mask = load_mask(rows, key[None, :], is_partial, sizes, rules, EVERY_TILE=q.shape[0] <= 32)
     products = dot(q, widened(k, q.dtype).T, None, rules.TF32)
     if gain is not None:
         products *= gain

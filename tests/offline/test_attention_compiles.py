@@ -14,6 +14,7 @@ from kgen.autotune import Buffer, Workload
 from kgen.autotune.operators.jobs import Job
 from kgen.autotune.operators.task import OperatorTask
 from kgen.dtypes import DTYPES
+from kgen.ops.attention import tile_lists
 from kgen.ops.attention.options import Options
 
 EVERYTHING = {"window": (30, 2), "causal_align": "bottom_right", "softcap": 9.0, "dropout_p": 0.1, "kv_lengths": True}
@@ -65,6 +66,20 @@ def test_a_large_bf16_call_lists_the_tiles_of_a_boolean_mask(operator, queries, 
         binaries = [call.compile() for call in candidate.calls]
         assert [binary.name for binary in binaries].count("list_tiles") == 1 + (operator is ATTENTION_BACKWARD)
         assert not any(unset_descriptors(disassembled(binary)) for binary in binaries)
+
+
+def test_tile_lists_add_no_shared_memory_to_decoding(monkeypatch):
+    """A branch around the mask's load converts the scores' layout, which takes that, and a third more registers."""
+
+    def shared_bytes():
+        task = Job(ATTENTION, Workload((8, 32, 32, 1, 2048, 64), torch.bfloat16, options={"mask": "boolean"})).task()
+        binaries = [call.compile() for candidate in task.candidates for call in candidate.calls]
+        listers = sum(binary.name == "list_tiles" for binary in binaries)
+        return listers, [binary.metadata.shared for binary in binaries if binary.name.startswith("attention")]
+
+    listers, with_lists = shared_bytes()
+    monkeypatch.setattr(tile_lists, "FEWEST_SCORES", 1 << 40)
+    assert listers and shared_bytes() == (0, with_lists)
 
 
 @pytest.mark.parametrize("operator", [ATTENTION, ATTENTION_BACKWARD], ids=lambda operator: operator.name)

@@ -44,6 +44,14 @@ def test_masks_of_every_shape(shape, variant):
     )
 
 
+@pytest.mark.parametrize("name", ["split", "online"])
+@pytest.mark.parametrize("queries", [1, 3])
+def test_decoding(name, queries):
+    mask = patches(2, 1, queries, 9 * PATCH + 5, seed=3)
+    with only(name):
+        check(*qkv(queries, mask.shape[-1], batch=2, heads=4, kv_heads=2), mask, enable_gqa=True)
+
+
 def test_each_batch_entry_and_key_head_has_its_own_lists(variant):
     check(*qkv(70, KEYS, batch=2, heads=2), patches(2, 2, KEYS, 70).mT)
 

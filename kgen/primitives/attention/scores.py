@@ -105,8 +105,11 @@ def through(gradient, slope, rules):
 
 
 @triton.jit
-def load_mask(rows, key, is_partial, sizes, rules):
-    """Separate from `masked`, so that the load can overlap the matrix product. With tile lists, it is left to that."""
+def load_mask(rows, key, is_partial, sizes, rules, EVERY_TILE: tl.constexpr = False):
+    """Separate from `masked`, so that the load can overlap the matrix product.
+
+    With tile lists and no EVERY_TILE, it leaves the load to `masked`, which makes none for a full tile.
+    """
     if rules.blocks is not None:
         mask = rows.live & (key < untag(sizes.keys)), is_partial
     elif rules.mask is None:
@@ -117,7 +120,7 @@ def load_mask(rows, key, is_partial, sizes, rules):
         else:
             place = pointers(rules.mask, rows.group, rows.head, rows.query, key)
             live = rows.live & (key < untag(sizes.keys))
-        mask = tl.load(place, live, 0) if rules.tiles is None else (place, live, is_partial)
+        mask = tl.load(place, live, 0) if rules.tiles is None or EVERY_TILE else (place, live, is_partial)
     return mask
 
 
@@ -131,7 +134,7 @@ def masked(scores, mask, rows, key, first_key, band, rules):
         live, is_partial = mask
         if is_partial:
             scores = tl.where(_is_kept(rows, key, first_key, live, rules), scores, -float("inf"))
-    elif rules.tiles is not None:
+    elif rules.tiles is not None and not isinstance(mask, tl.tensor):
         place, live, is_partial = mask
         if is_partial:
             scores = tl.where(tl.load(place, live, 0), scores, -float("inf"))
