@@ -1,5 +1,6 @@
 """Checks and times one case."""
 
+import gc
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -139,6 +140,7 @@ class _Memory(NamedTuple):
 
 
 def _memory(run: Run) -> _Memory:
+    gc.collect()  # an earlier run's tensors, if freed during this one, would hide as much of its memory
     torch.cuda.reset_peak_memory_stats()
     before, results = torch.cuda.memory_allocated(), run()
     after = torch.cuda.memory_allocated()
