@@ -76,6 +76,20 @@ def test_each_table_comes_whole_from_the_last_run_that_has_it():
     ]
 
 
+def test_runs_share_one_sentence_unless_their_versions_differ():
+    def run(operator, **versions):
+        cases = [Case(operator, "", "a", 256, "v", 2.0, "copy", 1.0, {"torch": 8.0})]
+        return Results("H100", versions, cases, summarise(cases), {})
+
+    first = run("softmax", triton="3.6", flag_gems="5")
+    same = benchmark_tables.machine(first, run("rms_norm", triton="3.6", liger_kernel="0.8"))
+    assert same == "Measured on an H100, with Triton 3.6, FlagGems 5, Liger 0.8."
+    assert benchmark_tables.machine(first, run("rms_norm", triton="3.8")).splitlines()[2:] == [
+        "| softmax | H100 | Triton 3.6, FlagGems 5 |",
+        "| rms_norm | H100 | Triton 3.8 |",
+    ]
+
+
 def test_the_sweep_checks_each_point_of_its_grid(cache_file):
     lines = python(*SWEEP, "TILE=32,128", "ROWS=2", cwd=ROOT).stdout.splitlines()
     (short,), (long,) = ([line for line in lines if f'"ROWS": 2, "TILE": {tile}' in line] for tile in (32, 128))

@@ -8,6 +8,7 @@ those of `KINDS`. Given several files, it takes each operator, and each benchmar
 
 import json
 import re
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -87,15 +88,18 @@ def markdown(table: Table) -> str:
 
 
 def machine(*runs: Results) -> str:
-    def versions(run: Results) -> str:
-        return ", ".join(f"{PROJECTS.get(package, package)} {version}" for package, version in run.versions.items())
+    def listed(versions: Mapping[str, str]) -> str:
+        return ", ".join(f"{PROJECTS.get(package, package)} {version}" for package, version in versions.items())
 
+    parts = parts_of(runs)
+    # A run names only the packages that it used, so runs on one machine may name different ones.
+    versions = {package: version for run in parts.values() for package, version in run.versions.items()}
+    if all(run.gpu == runs[-1].gpu and run.versions.items() <= versions.items() for run in parts.values()):
+        return textwrap.fill(f"Measured on an {runs[-1].gpu}, with {listed(versions)}.", 120, break_on_hyphens=False)
     setups: dict[tuple[str, str], dict[str, None]] = {}
-    for part, run in parts_of(runs).items():
-        setups.setdefault((run.gpu, versions(run)), {})[part.removesuffix(".backward")] = None
-    if len(setups) == 1:
-        return "Measured on an {}, with {}.".format(*next(iter(setups)))
-    rows = [(", ".join(parts), *setup) for setup, parts in setups.items()]
+    for part, run in parts.items():
+        setups.setdefault((run.gpu, listed(run.versions)), {})[part.removesuffix(".backward")] = None
+    rows = [(", ".join(names), *setup) for setup, names in setups.items()]
     return markdown(Table(["figures", "GPU", "versions"], rows, []))
 
 
