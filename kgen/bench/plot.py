@@ -7,25 +7,23 @@ from matplotlib.figure import Figure
 
 from kgen.bench.results import Results, limit_names
 
-PEER_STYLES = [
-    ("s", "#E69F00"),
-    ("^", "#009E73"),
-    ("D", "#CC79A7"),
-    ("v", "#777777"),
-    ("o", "#0072B2"),
-    ("P", "#D55E00"),
-]
+# The lengths have no common factor, so 42 peers get different pairs.
+MARKERS = "s^DvoPX"
+COLOURS = "#E69F00", "#009E73", "#CC79A7", "#777777", "#0072B2", "#D55E00"
 
 
 def draw(report: Results, path: Path) -> None:
     groups = [report.cases_of(summary) for summary in report.summaries]
+    peers = dict.fromkeys(peer for summary in report.summaries for peer in summary.over_peers)
+    styles = dict(zip(peers, zip(cycle(MARKERS), cycle(COLOURS)), strict=False))
     figure = Figure(figsize=(9, 0.23 * len(report.cases) + 1.1 * len(groups) + 0.4), layout="constrained")
     figure.suptitle(f"{report.gpu}: further right is faster")
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=[len(cases) + 1 for cases in groups])[:, 0]
     for panel, cases, summary in zip(panels, groups, report.summaries, strict=True):
         rows = range(len(cases))
         panel.barh(rows, [100 * case.limit / case.kgen for case in cases], 0.7, color="#9ECAE9", label="kgen")
-        for peer, (marker, colour) in zip(summary.over_peers, cycle(PEER_STYLES)):
+        for peer in summary.over_peers:
+            marker, colour = styles[peer]
             shares = {row: 100 * case.limit / case.peers[peer] for row, case in enumerate(cases) if peer in case.peers}
             panel.scatter(list(shares.values()), list(shares), 18, colour, marker=marker, label=peer, zorder=3)
         panel.axvline(100, color="black", linewidth=0.8)
