@@ -1,5 +1,6 @@
 """The suite runs on the GPU if there is one, and otherwise in Triton's interpreter."""
 
+import gc
 import os
 
 import pytest
@@ -27,6 +28,14 @@ def pytest_collection_modifyitems(config, items):
             if not item.get_closest_marker("slow"):
                 firsts.setdefault(item.nodeid.partition("[")[0], item)
         items[:] = firsts.values()
+
+
+@pytest.fixture(autouse=True)
+def leave_memory_for_other_workers():
+    yield
+    if torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

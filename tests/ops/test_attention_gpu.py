@@ -11,12 +11,6 @@ import kgen
 pytestmark = needs_gpu
 
 
-@pytest.fixture(autouse=True)
-def leave_memory_for_other_workers():
-    yield
-    torch.cuda.empty_cache()
-
-
 def ours(**options):
     return lambda *tensors: kgen.attention(*tensors, return_lse=True, **options)
 

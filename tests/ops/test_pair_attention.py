@@ -301,8 +301,6 @@ def test_more_than_65535_rows_and_offsets_past_2_to_the_31(variant):
     with only(variant):
         check(far)
         check(inputs(3, 5 if variant == "repacked" else 8, rows=70_000))
-    del memory, far
-    torch.cuda.empty_cache()
 
 
 @needs_gpu

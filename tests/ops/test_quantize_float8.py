@@ -178,8 +178,6 @@ def test_more_than_2_to_the_31_elements(dim, deterministic):
     x[-2:].normal_()
     q, scale = kgen.quantize_float8(x, dim=dim)
     assert_same((q[-3:], scale if dim is None else scale[-3:]), by_torchao(x[-3:], dim=dim))
-    del x, q
-    torch.cuda.empty_cache()
 
 
 @needs_gpu

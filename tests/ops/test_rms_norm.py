@@ -193,8 +193,6 @@ def test_more_than_2_to_the_31_elements(deterministic):
     y, dx, dweight = with_gradients(lambda x, weight: [kgen.rms_norm(x, 4096, weight, EPS)], (x, weight), [dy])
     for actual, exact in zip((y[-2:], dx[-2:], dweight), exactly((x[-2:], weight, None), [dy[-2:]]), strict=True):
         assert_close(actual.detach(), exact.detach())
-    del x, dy, y, dx, actual
-    torch.cuda.empty_cache()
 
 
 @needs_gpu

@@ -225,8 +225,6 @@ def test_more_than_2_to_the_31_logits():
     logits = torch.zeros(2**14 + 1, 2**17, dtype=torch.bfloat16, device="cuda")
     logits[-1, -1] = 100
     assert kgen.sample(logits, top_p=0.9)[-1] == 2**17 - 1
-    del logits
-    torch.cuda.empty_cache()
 
 
 @needs_gpu

@@ -52,8 +52,6 @@ def test_more_than_2_to_the_31_elements():
     for _, y in forced(family.SOFTMAX, row, 0, None, None, None):
         assert (y[0], y[-1], y[1:-1].max()) == (0.5, 0.5, 0)
         del y
-    del memory, row, x
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("shape, dim", [((70_000, 5), 1), ((70_000, 3, 2), 1), ((3, 70_000), 0)])
