@@ -100,7 +100,7 @@ def make_jobs(
     interpreting: bool,
     by_default: Callable[["Operator"], Sequence["Workload"]] = lambda operator: operator.workloads,
 ) -> list["Job"]:
-    """Raises for a bad workload before any work is done."""
+    """Raises for a bad workload before any work is done, unless it is built in and the operator takes others."""
     if (dim is not None or options) and not shapes:
         raise click.UsageError(f"{'--with' if options else '--dim'} needs --shape: the built-in shapes have their own")
     import torch
@@ -126,15 +126,17 @@ def make_jobs(
             try:
                 (job := Job(operator, workload)).task()
                 jobs.append(job)
-                taken |= {workload.shape, workload.dtype}
+                taken |= {workload.shape, workload.dtype, (operator.name, workload.dtype)}
             except (TypeError, ValueError, NotImplementedError) as refusal:
                 is_implied = operator.name.endswith(".backward") and operator.name not in names
                 if not (is_implied and isinstance(refusal, NotImplementedError)):  # the call has no backward pass
-                    refusals.append((workload, refusal))
+                    refusals.append((operator.name, workload, refusal))
     # With no operator named, each shape and dtype is for those that take it, and one of them must.
     untaken = {*shapes, *chosen} - taken
-    for workload, error in refusals:
-        if names or not jobs or untaken & {workload.shape, workload.dtype}:
+    for name, workload, error in refusals:
+        if not shapes and (name, workload.dtype) in taken:
+            warn(f"leaving out {name} {workload}: {error}")
+        elif names or not jobs or untaken & {workload.shape, workload.dtype}:
             raise error
     return _checked(jobs, interpreting)
 

@@ -123,6 +123,22 @@ def test_with_no_operator_a_shape_is_for_those_that_take_it():
     ]
 
 
+def test_a_built_in_shape_that_the_dtype_rules_out_is_left_out_by_name(capsys):
+    from kgen.cli.bench import _cases
+    from kgen.cli.jobs import make_jobs
+
+    def head_sizes(dtype, shapes=()):
+        return {job.workload.shape[-1] for job in make_jobs(["attention"], shapes, None, [dtype], {}, False, _cases)}
+
+    assert head_sizes("bf16") == {64, 128, 256, 512} and not capsys.readouterr().err
+    assert head_sizes("fp32") == {64, 128, 256}
+    assert "leaving out attention fp32 2x8x4x4096x4096x512" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="up to 256 in fp32"):
+        head_sizes("fp32", [(1, 1, 4, 8), (1, 1, 4, 512)])
+    with pytest.raises(TypeError, match="float64"):
+        head_sizes("fp64")
+
+
 @pytest.mark.parametrize(
     "text, value",
     [
